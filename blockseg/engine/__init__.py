@@ -1,0 +1,1 @@
+"""Runs stages: configs, receipts, job files and the retry loop."""

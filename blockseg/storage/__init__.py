@@ -1,0 +1,1 @@
+"""Volumes and sharded graphs. Nothing here knows of jobs."""

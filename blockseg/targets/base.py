@@ -1,0 +1,125 @@
+"""What the engine asks of a place that runs jobs."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from pathlib import Path
+from typing import Any, ClassVar
+
+from blockseg.errors import BlocksegError
+
+
+@dataclass(frozen=True)
+class Request:
+    """What one job needs. Fields carry the names of their config keys, so that a refusal can name the key."""
+
+    mem_limit: float = 1.0  # GiB
+    time_limit: float = 60.0  # minutes
+    threads_per_job: int = 1
+    partition: str | None = None
+    groupname: str | None = None
+    qos: str | None = None
+    constraints: Sequence[str] = ()
+    directives: Sequence[str] = ()  # lines that go into the script as they are
+    modules: Sequence[str] = ()
+    env: Mapping[str, str] = field(default_factory=dict)
+    target_options: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The jobs of one stage. Job `i` runs `command` with `i` appended; indices start at 0."""
+
+    name: str
+    folder: Path
+    command: Sequence[str]
+    request: Request
+
+    def log(self, index: int | str) -> Path:
+        return self.folder / "logs" / f"{self.name}_{index}.log"
+
+    def error_log(self, index: int | str) -> Path:
+        return self.folder / "error_logs" / f"{self.name}_{index}.err"
+
+
+class State(StrEnum):
+    QUEUED = "queued"
+    RUNNING = "running"
+    ENDED = "ended"
+
+
+class Cause(StrEnum):
+    OUT_OF_MEMORY = "out of memory"
+    TIME_LIMIT = "time limit"
+    PREEMPTED = "preempted"
+    NODE_FAILURE = "node failure"
+    CANCELLED = "cancelled"
+    DISK_FULL = "disk full"
+    PYTHON_ERROR = "Python error"
+    CANNOT_START = "cannot start"
+    NO_OUTPUT = "death without output"
+
+
+@dataclass(frozen=True)
+class Status:
+    """A scheduler's view of a job. `ENDED` never means success: only the job's own records do."""
+
+    state: State
+    cause: Cause | None = None
+    detail: str = ""  # the scheduler's own words
+
+
+class Refused(BlocksegError):
+    """The scheduler will not take this request. `keys` are the fields of `Request` to look at."""
+
+    def __init__(self, message: str, command: str = "", keys: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.command = command
+        self.keys = keys
+
+
+class Busy(BlocksegError):
+    """The scheduler is down or at a submit limit; the same call may work later."""
+
+
+class Target(ABC):
+    """A place that runs jobs. It keeps no state that a restarted driver would need: job ids say it all."""
+
+    name: ClassVar[str]
+    poll_seconds: ClassVar[tuple[float, float]] = (0.25, 30.0)  # the first and the longest wait between polls
+
+    def script(self, batch: Batch) -> Path:
+        return batch.folder / f"{self.name}_{batch.name}.sh"
+
+    @abstractmethod
+    def check(self, request: Request) -> Sequence[str]:
+        """Raise `Refused` for what is wrong without asking the scheduler; return the set keys that have no effect."""
+
+    @abstractmethod
+    def write_script(self, batch: Batch) -> None:
+        """Write `script(batch)`, and whatever else `command` and `submit` need."""
+
+    @abstractmethod
+    def command(self, batch: Batch, index: int) -> str:
+        """Return a shell command that submits this one job from any folder."""
+
+    @abstractmethod
+    def submit(self, batch: Batch, indices: Sequence[int]) -> Iterator[dict[int, str]]:
+        """Submit jobs, yielding the ids of each group as soon as it is accepted. May raise `Refused` or `Busy`."""
+
+    @abstractmethod
+    def poll(self, ids: Collection[str]) -> dict[str, Status]:
+        """Return the status of the jobs that the scheduler still knows. May raise `Busy`."""
+
+    @abstractmethod
+    def cancel(self, ids: Collection[str]) -> None:
+        """End these jobs and no others. Jobs that are over already are no error."""
+
+    def explain(self, status: Status, error_log: str) -> Status:
+        """Name the cause of a job's death where only the scheduler's lines in its error log tell."""
+        return status
+
+    def resume(self, job_id: str, batch: Batch) -> bool:
+        """Let a job that failed but is still held run again under its id, with `batch.request`, if possible."""
+        return False

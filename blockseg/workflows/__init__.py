@@ -1,0 +1,1 @@
+"""Luigi workflows: each is a short list of stages."""
