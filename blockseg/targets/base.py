@@ -116,6 +116,10 @@ class Target(ABC):
     def cancel(self, ids: Collection[str]) -> None:
         """End these jobs and no others. Jobs that are over already are no error."""
 
+    def logs(self, batch: Batch, index: int) -> Sequence[Path]:
+        """Return every file in which the job or the scheduler may say why the job died."""
+        return batch.log(index), batch.error_log(index)
+
     def explain(self, status: Status, error_log: str) -> Status:
         """Name the cause of a job's death where only the scheduler's lines in its error log tell."""
         return status

@@ -7,15 +7,28 @@ from pathlib import Path
 from blockseg.targets.base import Batch
 
 
-def render_script(batch: Batch, directives: Iterable[str] = (), array_index: str = "") -> str:
-    """Return the script. `array_index` is the shell text that gives the job's index when `$1` does not."""
+def render_script(batch: Batch, directives: Iterable[str] = (), array_index: str = "", redirect: bool = False) -> str:
+    """Return the script. `array_index` is the shell text that gives the job's index when `$1` does not.
+
+    With `redirect` the script appends its output to the job's logs, for schedulers that would overwrite them.
+    """
     request = batch.request
     lines = ["#!/bin/bash -l" if request.modules else "#!/bin/bash", *directives, *request.directives, ""]
     lines.append(f'index="${{1:-{array_index}}}"' if array_index else 'index="${1:?give the index of the job}"')
-    lines += [f"module load {shlex.quote(module)} || exit" for module in request.modules]
-    lines += [f"export {shlex.quote(f'{name}={value}')}" for name, value in request.env.items()]
-    lines.append(f'exec {shlex.join(batch.command)} "$index"')
+    if redirect:
+        log, error_log = (
+            '"$index"'.join(map(quote, str(path("\0")).split("\0"))) for path in (batch.log, batch.error_log)
+        )
+        lines.append(f"exec >>{log} 2>>{error_log}")
+    lines += [f"module load {quote(module)} || exit" for module in request.modules]
+    lines += [f"export {quote(f'{name}={value}')}" for name, value in request.env.items()]
+    lines.append(f'exec {" ".join(map(quote, batch.command))} "$index"')
     return "\n".join(lines) + "\n"
+
+
+def quote(text: str) -> str:
+    """Quote for bash on one line: some schedulers look for directives in every line of a script."""
+    return shlex.quote(text).replace("\n", "'$'\\n''").replace("\r", "'$'\\r''")
 
 
 def save_script(path: Path, text: str) -> None:
