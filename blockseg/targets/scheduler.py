@@ -3,20 +3,19 @@
 import math
 import os
 import re
-import shlex
 import subprocess
 from abc import abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
 from typing import Any, ClassVar
 
 from blockseg.targets.base import Batch, Busy, Cause, Refused, Request, Status, Target
+from blockseg.targets.command import Command
 from blockseg.targets.script import render_script, save_script
 
 WORD = r"\w[\w.,:@/+=-]*"  # no scheduler reads this as more than one value
-COMMAND_SECONDS = 120
 IDS_PER_COMMAND = 2000  # well inside the limit on the length of one argument
 
 
@@ -28,42 +27,6 @@ class Option:
     default: Any = None
     kind: type = str
     pattern: str = WORD
-
-
-@dataclass(frozen=True)
-class Command:
-    """A program call that is run without a shell, and prints as the shell text that does the same."""
-
-    args: Sequence[str | Path]
-    stdin: Path | None = None
-    cwd: Path | None = None
-    env: Mapping[str, str] = field(default_factory=dict)
-
-    def __str__(self) -> str:
-        text = " ".join([*(f"{k}={shlex.quote(v)}" for k, v in self.env.items()), shlex.join(map(str, self.args))])
-        if self.stdin:
-            text += f" < {shlex.quote(str(self.stdin))}"
-        return f"(cd {shlex.quote(str(self.cwd))} && {text})" if self.cwd else text
-
-    def run(self) -> subprocess.CompletedProcess[str]:
-        try:
-            with (self.stdin or Path(os.devnull)).open("rb") as stdin:
-                # In a session of its own, so that Ctrl-C cannot cut off the id of a job that was accepted.
-                return subprocess.run(
-                    self.args,
-                    stdin=stdin,
-                    cwd=self.cwd,
-                    env={**os.environ, **self.env},
-                    capture_output=True,
-                    errors="replace",
-                    timeout=COMMAND_SECONDS,
-                    start_new_session=True,
-                )
-        except FileNotFoundError as error:
-            message = f"{error.filename} was not found. Run this on a machine that can submit jobs, or change `target`."
-            raise Refused(message, str(self)) from None
-        except subprocess.TimeoutExpired:
-            raise Busy(f"{self.args[0]} did not answer within {COMMAND_SECONDS} s") from None
 
 
 @dataclass(frozen=True)
@@ -99,6 +62,10 @@ class Array:
         return links / f"{placeholder}.log", links / f"{placeholder}.err"
 
 
+class _Full(Busy):
+    """The queue takes no more of this user's jobs for now."""
+
+
 class Scheduler(Target):
     """A dialect sets the class variables that differ, and writes `directives`, `submission`, `poll` and `cancel`.
 
@@ -106,10 +73,14 @@ class Scheduler(Target):
     """
 
     prefix: ClassVar[str]  # starts a directive
+    bare_directive: ClassVar[str] = "-"  # a user's line that starts like this gets the prefix
+    last_directives: ClassVar[Sequence[str]] = ()  # these follow the user's
     array_index: ClassVar[str] = ""  # shell text for the job's index in an array
     appends_logs: ClassVar[bool] = True  # if not, the script appends to the logs itself
     reply: ClassVar[str]  # finds the id in the answer to a submission
-    element_id: ClassVar[str] = "{id}[{element}]"  # also takes `reply`'s other named groups
+    job_id: ClassVar[str] = "{id}"  # filled with `reply`'s named groups
+    element_id: ClassVar[str] = "{id}[{element}]"
+    query_variables: ClassVar[tuple[str, ...]] = ()  # prefixes of variables that would change what a query returns
 
     array_size: ClassVar[int] = 1000  # 1: no arrays
     first_element: ClassVar[int] = 0
@@ -120,8 +91,9 @@ class Scheduler(Target):
     without_effect: ClassVar[Sequence[str]] = ()  # fields of `Request`
     constraint: ClassVar[str] = WORD
 
-    # Patterns, searched for without regard to case: the first two in a refusal, the last in a job's logs.
+    # Patterns, searched for without regard to case: the last in a job's logs, the others in a refusal.
     busy: ClassVar[str] = r"(?!)"
+    full: ClassVar[str] = r"(?!)"  # too many jobs in the queue
     blame: ClassVar[Mapping[str, Sequence[str]]] = {}
     log_causes: ClassVar[Mapping[str, Cause]] = {}
 
@@ -169,7 +141,8 @@ class Scheduler(Target):
         option = known[name]
         if value is None:
             return
-        if type(value) is not option.kind or (option.kind is int and value < 1):
+        right_kind = type(value) is option.kind
+        if not right_kind or (option.kind is int and value < 1):
             kind = "a positive whole number" if option.kind is int else f"a {option.kind.__name__}"
             raise Refused(f"{name} must be {kind}, not {value!r}. {option.description}", keys=["target_options"])
         if option.kind is str:
@@ -180,7 +153,10 @@ class Scheduler(Target):
         for log in batch.log(0), batch.error_log(0):
             log.parent.mkdir(parents=True, exist_ok=True)
         own = [f"{self.prefix} {directive}" for directive in self.directives(batch)]
-        extra = [f"{self.prefix} {line}" if line.startswith("-") else line for line in batch.request.directives]
+        extra = [
+            f"{self.prefix} {line}" if re.match(self.bare_directive, line) else line
+            for line in (*batch.request.directives, *self.last_directives)
+        ]
         batch = replace(batch, request=replace(batch.request, directives=extra))
         save_script(self.script(batch), render_script(batch, own, self.array_index, redirect=not self.appends_logs))
 
@@ -189,11 +165,20 @@ class Scheduler(Target):
 
     def submit(self, batch: Batch, indices: Sequence[int]) -> Iterator[dict[int, str]]:
         for array in self.arrays(batch.request, indices):
-            if len(array.indices) == 1:
-                yield {array.indices[0]: self.send(self.submission(batch, array.indices[0]), batch.request)["id"]}
-            else:
-                reply = self.send(self.array_submission(batch, array), batch.request).groupdict()
-                yield {e + array.offset: self.element_id.format(element=e, **reply) for e in array.elements}
+            yield from self._submit_array(batch, array)
+
+    def _submit_array(self, batch: Batch, array: Array) -> Iterator[dict[int, str]]:
+        if len(array.indices) == 1:
+            reply = self.send(self.submission(batch, array.indices[0]), batch.request).groupdict("")
+            yield {array.indices[0]: self.job_id.format(**reply)}
+            return
+        try:
+            reply = self.send(self.array_submission(batch, array), batch.request).groupdict("")
+        except _Full:  # an array larger than the submit limit would never be taken
+            for half in chunks(array.indices, math.ceil(len(array.indices) / 2)):
+                yield from self._submit_array(batch, Array(half, array.offset))
+        else:
+            yield {e + array.offset: self.element_id.format(element=e, **reply) for e in array.elements}
 
     def arrays(self, request: Request, indices: Sequence[int]) -> Iterator[Array]:
         """Split jobs into as few submissions as the scheduler's syntax and the site's limit allow."""
@@ -209,6 +194,8 @@ class Scheduler(Target):
         if not result.returncode and (reply := re.search(self.reply, result.stdout, re.MULTILINE)):
             return reply
         words = _words(result)
+        if re.search(self.full, words, re.IGNORECASE):
+            raise _Full(words)
         if re.search(self.busy, words, re.IGNORECASE):
             raise Busy(words)
         keys = next((keys for pattern, keys in self.blame.items() if re.search(pattern, words, re.IGNORECASE)), None)
@@ -219,20 +206,18 @@ class Scheduler(Target):
 
     def ask(self, *args: str, harmless: str = r"(?!)") -> str:
         """Run a query or a cancellation. A failure raises `Busy`, unless each of its complaints is `harmless`."""
-        result = Command(args).run()
+        result = Command(args, unset=[name for name in os.environ if name.startswith(self.query_variables)]).run()
         complaints = (result.stderr.strip() or result.stdout.strip()).splitlines()
         if result.returncode and not (complaints and all(re.search(harmless, c, re.IGNORECASE) for c in complaints)):
             raise Busy(_words(result))
         return result.stdout
 
     def explain(self, status: Status, error_log: str) -> Status:
-        """The last line that names a cause wins: earlier ones may be from before a requeue."""
-        if status.cause not in (None, Cause.CANNOT_START):
-            return status
-        for line in reversed(error_log.splitlines()):
-            for pattern, cause in self.log_causes.items():
-                if re.search(pattern, line, re.IGNORECASE):
-                    return replace(status, cause=cause, detail=line.strip())
+        """The first of `log_causes` that fits wins. A kill at a limit counts whatever the scheduler calls it."""
+        for pattern, cause in self.log_causes.items():
+            line = re.search(f"^.*(?:{pattern}).*$", error_log, re.IGNORECASE | re.MULTILINE)
+            if line and (status.cause is None or cause in (Cause.OUT_OF_MEMORY, Cause.TIME_LIMIT)):
+                return replace(status, cause=cause, detail=line[0].strip())
         return status
 
 

@@ -1,0 +1,74 @@
+"""IBM LoadLeveler. It has no arrays, and does not say why it ended a job."""
+
+import re
+from collections.abc import Collection, Iterator
+from typing import ClassVar
+
+from blockseg.targets.base import Batch, Cause, State, Status
+from blockseg.targets.command import Command
+from blockseg.targets.scheduler import Scheduler, chunks, clock, job_name, mebibytes
+
+_ENDED = {"C": None, "RM": None, "TX": None, "CA": Cause.CANCELLED, "NR": Cause.CANNOT_START}
+_RUNNING = "R", "E", "EP", "MP", "CK", "CP", "RP", "VP"
+
+
+class LoadLeveler(Scheduler):
+    name = "loadleveler"
+    prefix = "# @"
+    bare_directive = r"[a-z_]+\s*=|queue$"
+    last_directives = ("queue",)
+    array_index = "${BLOCKSEG_INDEX:?give the index of the job}"  # llsubmit passes no arguments
+    appends_logs = False
+    reply = r'The job "(?P<id>[^"]+)" has been submitted'
+    job_id = "{id}.0"
+    array_size = 1
+    without_effect = ("qos",)
+    busy = r"cannot connect|unable to (connect|contact)|timed out"
+    blame: ClassVar = {
+        r"account": ["groupname"],
+        r"wall_clock_limit": ["time_limit", "partition"],
+        r"Consumable": ["mem_limit", "threads_per_job", "partition"],
+        r"class": ["partition"],
+        r"keyword|syntax": ["directives"],
+    }
+
+    def directives(self, batch: Batch) -> Iterator[str]:
+        request = batch.request
+        keywords = {
+            "job_name": f"{job_name(batch)}.$(jobid)",
+            "job_type": "serial",
+            "environment": "COPY_ALL",
+            "notification": "never",
+            "wall_clock_limit": clock(request),
+            "resources": f"ConsumableCpus({request.threads_per_job}) ConsumableMemory({mebibytes(request)} mb)",
+            "class": request.partition,
+            "account_no": request.groupname,
+            "requirements": " && ".join(f'(Feature == "{feature}")' for feature in request.constraints),
+        }
+        return (f"{keyword} = {value}" for keyword, value in keywords.items() if value)
+
+    def submission(self, batch: Batch, index: int) -> Command:
+        return Command(["llsubmit", self.script(batch)], env={"BLOCKSEG_INDEX": str(index)})
+
+    def poll(self, ids: Collection[str]) -> dict[str, Status]:
+        found: dict[tuple[str, ...], str] = {}
+        for part in chunks(ids):
+            answer = self.ask("llq", "-r", "%id", "%st", "-j", *part, harmless="no job status to report")
+            found |= {_short(job): state for job, state in re.findall(r"^(\S+)!(\w+)", answer, re.MULTILINE)}
+        return {job: _status(found[_short(job)]) for job in ids if _short(job) in found}
+
+    def cancel(self, ids: Collection[str]) -> None:
+        for part in chunks(ids):
+            self.ask("llcancel", *part, harmless="no job|not found|does not exist")
+
+
+def _short(job: str) -> tuple[str, ...]:
+    """llsubmit and llq do not agree on whether the host in `host.job.step` has its domain."""
+    host, *_, number, step = job.split(".")
+    return host, number, step
+
+
+def _status(state: str) -> Status:
+    if state in _ENDED:
+        return Status(State.ENDED, _ENDED[state], state)
+    return Status(State.RUNNING if state in _RUNNING else State.QUEUED, detail=state)

@@ -1,0 +1,146 @@
+"""Slurm."""
+
+import os
+import re
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import ClassVar
+
+from blockseg.errors import BlocksegError
+from blockseg.targets.base import Batch, Cause, State, Status
+from blockseg.targets.command import Command
+from blockseg.targets.scheduler import Array, Scheduler, chunks, clock, job_name, mebibytes
+
+_ENDED = {
+    "COMPLETED": None,
+    "FAILED": None,
+    "OUT_OF_MEMORY": Cause.OUT_OF_MEMORY,
+    "TIMEOUT": Cause.TIME_LIMIT,
+    "DEADLINE": Cause.CANNOT_START,
+    "PREEMPTED": Cause.PREEMPTED,
+    "NODE_FAIL": Cause.NODE_FAILURE,
+    "BOOT_FAIL": Cause.NODE_FAILURE,
+    "CANCELLED": Cause.CANCELLED,
+}
+_RUNNING = "RUNNING", "COMPLETING", "SUSPENDED", "STOPPED", "SIGNALING", "RESIZING", "STAGE_OUT"
+# By default Slurm accepts a job that is over a limit, and lets it wait for ever.
+_HOPELESS = r"PartitionTimeLimit|MaxMemPerLimit|(QOS|Assoc)Max\w+Per(Job|Node)\w*"
+_OVERRIDES = {
+    "SBATCH_PARTITION": "partition",
+    "SBATCH_ACCOUNT": "groupname",
+    "SBATCH_QOS": "qos",
+    "SBATCH_CONSTRAINT": "constraints",
+    "SBATCH_TIMELIMIT": "time_limit",
+    "SBATCH_MEM_PER_NODE": "mem_limit",
+    "SBATCH_MEM_PER_CPU": "mem_limit",
+}
+
+
+class Slurm(Scheduler):
+    name = "slurm"
+    prefix = "#SBATCH"
+    array_index = "$((${SLURM_ARRAY_TASK_ID:?give the index of the job} + ${2:-0}))"
+    reply = r"Submitted batch job (?P<id>\d+)(?P<cluster> on cluster \S+)?"
+    job_id = "{id}{cluster}"
+    element_id = "{id}_{element}{cluster}"
+    query_variables = "SQUEUE_", "SCANCEL_"
+    limits_elements = True
+    ranges_per_array = 1000
+    constraint = r"[\w\[(!][\w.,:&|*!()\[\]-]*"
+    full = r"(Max|Grp)Submit"
+    busy = r"unable to contact|timed out|temporarily|try again|connection|zero bytes|standby mode|backup controller"
+    blame: ClassVar = {
+        r"invalid account": ["groupname", "partition"],
+        r"invalid qos": ["qos"],
+        r"invalid feature": ["constraints"],
+        r"time limit is invalid|MaxWall": ["time_limit", "partition"],
+        r"memory|MaxMem": ["mem_limit", "partition"],
+        r"more processors|CPU count|MaxCpu": ["threads_per_job", "partition"],
+        r"node configuration": ["mem_limit", "threads_per_job", "constraints", "partition"],
+        r"partition": ["partition"],
+        r"unrecognized option|invalid (option|directive|generic)": ["directives"],
+        r"job array": ["target_options"],
+    }
+    log_causes: ClassVar = {
+        r"oom.kill event|Exceeded job memory limit": Cause.OUT_OF_MEMORY,
+        r"DUE TO TIME LIMIT": Cause.TIME_LIMIT,
+        r"CANCELLED AT \S+ \*\*\*": Cause.CANCELLED,
+        r"DUE TO NODE FAILURE": Cause.NODE_FAILURE,
+        r"DUE TO PREEMPTION": Cause.PREEMPTED,
+    }
+
+    def directives(self, batch: Batch) -> Iterator[str]:
+        request = batch.request
+        yield from ("--nodes=1", "--ntasks=1", f"--cpus-per-task={request.threads_per_job}")
+        yield from (f"--mem={mebibytes(request)}M", f"--time={clock(request)}", "--open-mode=append")
+        named = {"partition": request.partition, "account": request.groupname, "qos": request.qos}
+        named["constraint"] = "&".join(request.constraints)  # of several such flags, Slurm would keep the last
+        yield from (f"--{flag}={value}" for flag, value in named.items() if value)
+
+    def submission(self, batch: Batch, index: int) -> Command:
+        logs = _literal(batch.log(index)), _literal(batch.error_log(index))
+        return _sbatch(
+            batch, "-o", logs[0], "-e", logs[1], "-J", job_name(batch, index), self.script(batch), str(index)
+        )
+
+    def array_submission(self, batch: Batch, array: Array) -> Command:
+        logs = [_literal(path).replace("\0", "%a") for path in array.logs(batch, "\0")]
+        flags = "-o", logs[0], "-e", logs[1], "-J", job_name(batch), "-a", array.ranges
+        return _sbatch(batch, *flags, self.script(batch), "", str(array.offset))
+
+    def site_array_size(self) -> int:
+        limits = re.findall(r"(?:MaxArraySize\s*= |max_array_tasks=)(\d+)", self.ask("scontrol", "show", "config"))
+        return max(1, min(map(int, limits), default=self.array_size))
+
+    def poll(self, ids: Collection[str]) -> dict[str, Status]:
+        query = "squeue", "--noheader", "--all", "--array", "--states=all", "--format=%i|%T|%r|%P"
+        found = self._query(ids, *query)
+        with suppress(BlocksegError):  # many sites keep no accounts
+            query_past = "sacct", "--noheader", "--parsable2", "--allocations", "--format=JobID,State,Reason,Partition"
+            past = self._query(set(ids) - set(found), *query_past)
+            found |= {job: status for job, status in past.items() if status.state is State.ENDED}
+        return found
+
+    def _query(self, ids: Collection[str], *command: str) -> dict[str, Status]:
+        found: dict[str, Status] = {}
+        for suffix, flags, jobs in _by_cluster(ids):
+            for part in chunks({job.partition("_")[0] for job in jobs}):
+                answer = self.ask(*command, *flags, f"--jobs={','.join(part)}", harmless="Invalid job id")
+                rows = (line.split("|") for line in answer.splitlines())
+                found |= {row[0] + suffix: _status(*row[1:]) for row in rows if len(row) == 4}
+        return {job: found[job] for job in ids if job in found}
+
+    def cancel(self, ids: Collection[str]) -> None:
+        for _, flags, jobs in _by_cluster(ids):
+            for part in chunks(jobs):
+                self.ask("scancel", *flags, *part, harmless="Invalid job id|already complet")
+
+
+def _sbatch(batch: Batch, *args: str | Path) -> Command:
+    """Variables in the user's shell would silently win over the script's directives."""
+    unset = [name for name, key in _OVERRIDES.items() if name in os.environ and getattr(batch.request, key)]
+    return Command(["sbatch", *args], unset=unset)
+
+
+def _literal(path: Path) -> str:
+    return str(path).replace("%", "%%")
+
+
+def _by_cluster(ids: Collection[str]) -> Iterator[tuple[str, list[str], list[str]]]:
+    """Ids from `--clusters` read `47 on cluster NAME`. Yield each such suffix, its flags and its bare ids."""
+    parts = [job.partition(" on cluster ") for job in ids]
+    for words, cluster in {part[1:] for part in parts}:
+        yield words + cluster, ["-M", cluster] if cluster else [], [part[0] for part in parts if part[2] == cluster]
+
+
+def _status(state: str, reason: str, partitions: str) -> Status:
+    detail = state if reason in ("None", "") else f"{state} ({reason})"
+    state = state.partition(" ")[0]  # "CANCELLED by 1000"
+    if state in _ENDED:
+        return Status(State.ENDED, _ENDED[state], detail)
+    if state == "PENDING" and re.fullmatch("launch.failed.requeued.held", reason):
+        return Status(State.ENDED, Cause.NODE_FAILURE, detail)
+    if state == "PENDING" and re.fullmatch(_HOPELESS, reason) and "," not in partitions:
+        return Status(State.ENDED, Cause.CANNOT_START, detail)
+    return Status(State.RUNNING if state in _RUNNING else State.QUEUED, detail=detail)

@@ -1,0 +1,23 @@
+"""The `site` fixture: a running scheduler for each file in sites/.
+
+A test runs on every site, unless `@on_sites(...)` names some.
+"""
+
+import pytest
+
+from tests.schedulers.site import Site, site_parameters
+
+
+@pytest.fixture(scope="module", params=site_parameters())
+def running_site(request):
+    site = Site.named(request.param)
+    site.require()
+    with site.running():
+        yield site
+
+
+@pytest.fixture
+def site(running_site, monkeypatch):
+    for name, value in running_site.environment().items():
+        monkeypatch.setenv(name, value)
+    return running_site

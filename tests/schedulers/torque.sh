@@ -1,0 +1,4 @@
+#!/bin/bash
+# A stand-in for Torque.
+DIALECT=torque PROGRAMS="qsub qstat qdel"
+. "$(dirname "$0")/stand_in.sh"
