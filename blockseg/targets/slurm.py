@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import ClassVar
@@ -89,6 +89,11 @@ class Slurm(Scheduler):
         flags = "-o", logs[0], "-e", logs[1], "-J", job_name(batch), "-a", array.ranges
         return _sbatch(batch, *flags, self.script(batch), "", str(array.offset))
 
+    def submit(self, batch: Batch, indices: Sequence[int]) -> Iterator[dict[int, str]]:
+        # With a backslash in the path, all jobs of an array would share one log.
+        for group in chunks(indices, 1) if "\\" in str(batch.log(0)) else [indices]:
+            yield from super().submit(batch, group)
+
     def site_array_size(self) -> int:
         limits = re.findall(r"(?:MaxArraySize\s*= |max_array_tasks=)(\d+)", self.ask("scontrol", "show", "config"))
         return max(1, min(map(int, limits), default=self.array_size))
@@ -124,7 +129,9 @@ def _sbatch(batch: Batch, *args: str | Path) -> Command:
 
 
 def _literal(path: Path) -> str:
-    return str(path).replace("%", "%%")
+    """Slurm fills in `%` patterns, unless the path has a backslash."""
+    text = str(path)
+    return text.replace("\\", "\\\\") if "\\" in text else text.replace("%", "%%")
 
 
 def _by_cluster(ids: Collection[str]) -> Iterator[tuple[str, list[str], list[str]]]:

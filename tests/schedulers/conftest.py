@@ -5,6 +5,7 @@ A test runs on every site, unless `@on_sites(...)` names some.
 
 import pytest
 
+from tests.schedulers.jobs import prepare_batch
 from tests.schedulers.site import Site, site_parameters
 
 
@@ -21,3 +22,9 @@ def site(running_site, monkeypatch):
     for name, value in running_site.environment().items():
         monkeypatch.setenv(name, value)
     return running_site
+
+
+@pytest.fixture
+def prepare(site, tmp_path):
+    """Write the script of a batch that runs a few lines of Python."""
+    return lambda code, *args, folder="run", **request: prepare_batch(site, tmp_path / folder, code, *args, **request)

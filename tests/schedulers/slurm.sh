@@ -131,10 +131,9 @@ END
 AccountingStorageType=accounting_storage/slurmdbd
 AccountingStorageHost=127.0.0.1
 AccountingStoragePass=$DIR/munge.socket
-AccountingStorageEnforce=associations,limits
+AccountingStorageEnforce=associations,limits,qos
 EnforcePartLimits=ALL
 MaxArraySize=8
-MinJobAge=2
 END
     wait_for 30 mariadb --no-defaults --socket="$DIR/mariadb.socket" --execute='select 1'
     daemon slurmdbd slurmdbd -D
