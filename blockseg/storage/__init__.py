@@ -1,1 +1,22 @@
 """Volumes and sharded graphs. Nothing here knows of jobs."""
+
+from blockseg.storage.array import Array
+from blockseg.storage.datasets import create_array, exists, has_one_writer, open_array, remove
+from blockseg.storage.destinations import check_destination, publish
+from blockseg.storage.location import Location
+from blockseg.storage.volume import Volume, create_volume, open_volume
+
+__all__ = [
+    "Array",
+    "Location",
+    "Volume",
+    "check_destination",
+    "create_array",
+    "create_volume",
+    "exists",
+    "has_one_writer",
+    "open_array",
+    "open_volume",
+    "publish",
+    "remove",
+]

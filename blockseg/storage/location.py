@@ -1,6 +1,16 @@
-"""Where a dataset is."""
+"""Where a dataset is, and which format its container has."""
 
+import os
+from pathlib import Path, PurePosixPath
 from typing import NamedTuple
+
+FOLDER_FORMATS = {".n5": "n5", ".zarr": "zarr", ".zr": "zarr"}
+FILE_FORMATS = {
+    **dict.fromkeys([".h5", ".hdf", ".hdf5", ".he5", ".hd5"], "hdf5"),
+    **dict.fromkeys([".tif", ".tiff", ".btf", ".tf8"], "tiff"),
+    **dict.fromkeys([".mrc", ".mrcs", ".map", ".rec", ".st"], "mrc"),
+}
+METADATA_FILES = ("zarr.json", ".zarray", ".zgroup", ".zattrs", "attributes.json")
 
 
 class Location(NamedTuple):
@@ -11,3 +21,45 @@ class Location(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.path}/{self.key}" if self.key else self.path
+
+    @classmethod
+    def parse(cls, text: str | os.PathLike[str]) -> "Location":
+        """Split text such as `in.h5/boundaries` into an absolute container and a key."""
+        whole = cls(os.fspath(text)).absolute()
+        parts = whole.path.split("/")
+        splits = [cls("/".join(parts[:end]), "/".join(parts[end:])) for end in range(2, len(parts) + 1)]
+        if whole.is_remote:
+            named = [split for split in splits[2:] if split.suffix in FOLDER_FORMATS | FILE_FORMATS]
+            return (named[-1] if named else whole).absolute()
+        named, marked = [], []
+        for split in splits:
+            path = Path(split.path)
+            if path.is_file():
+                return split
+            if split.suffix in FOLDER_FORMATS or (split.suffix in FILE_FORMATS and not path.is_dir()):
+                named.append(split)
+            elif any((path / name).is_file() for name in METADATA_FILES):
+                marked.append(split)
+        return named[-1] if named else marked[0] if marked else whole
+
+    def absolute(self) -> "Location":
+        """The same place, in a form that means the same from any folder."""
+        path = os.fspath(self.path)
+        path = path.rstrip("/") if self.is_remote else os.path.abspath(Path(path).expanduser())  # noqa: PTH100
+        return Location(path, "/".join(part for part in self.key.split("/") if part not in ("", ".")))
+
+    def child(self, name: str) -> "Location":
+        return Location(self.path, f"{self.key}/{name}".strip("/"))
+
+    @property
+    def parent(self) -> "Location":
+        """The enclosing group. The root is its own parent."""
+        return Location(self.path, self.key.rpartition("/")[0])
+
+    @property
+    def is_remote(self) -> bool:
+        return "://" in os.fspath(self.path)
+
+    @property
+    def suffix(self) -> str:
+        return PurePosixPath(self.path).suffix.lower()

@@ -1,0 +1,186 @@
+"""The interface of a stored array, and the arithmetic that all formats share."""
+
+import hashlib
+import itertools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from blockseg.errors import DataError
+from blockseg.storage.location import Location
+
+Box = tuple[slice, ...]
+Index = tuple[int, ...]
+T = TypeVar("T")
+
+MAX_SIDE = 2**31 - 1
+MAX_VOXELS = 2**56
+MAX_CHUNK_BYTES = 2**31
+
+# What `identity` reads: all of a small array, else a few windows in each of a sample of chunks.
+SMALL_BYTES, SMALL_CHUNKS = 2**25, 1024
+SAMPLED_CHUNKS, WINDOWS, WINDOW_BYTES = 128, 3, 2048
+
+
+class Array(ABC):
+    """An n-D dataset as it is stored. Several threads may read and write it at once."""
+
+    location: Location
+    shape: Index
+    chunks: Index
+    """The unit that a writer must own whole: the shard, if the array is sharded."""
+    dtype: np.dtype
+    writable = False
+    lists_x_first = False
+    """Whether per-axis attributes run x, y, z, against the order of `shape`."""
+
+    def __init__(self, location: Location, shape: Iterable[int], chunks: Iterable[int], dtype: DTypeLike) -> None:
+        self.location = location
+        self.shape = tuple(map(int, shape))
+        self.chunks = tuple(map(int, chunks))
+        self.dtype = np.dtype(dtype).newbyteorder("=")
+        check_shape(location, self.shape)
+        if len(self.chunks) != len(self.shape) or min(self.chunks, default=1) < 1:
+            raise DataError(f"{location} is damaged: chunks {self.chunks} do not go with the shape {self.shape}.")
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        """The attributes as they are stored now, as plain JSON values."""
+        return {}
+
+    @property
+    def header(self) -> dict[str, Any]:
+        """What the format itself says of `axes`, `resolution` and `unit`."""
+        return {}
+
+    def update_attrs(self, attrs: dict[str, Any]) -> None:
+        raise DataError(f"The attributes of {self.location} cannot be changed in place.")
+
+    def holds_data(self) -> bool:
+        """False for a dataset that was created but never written."""
+        return True
+
+    def identity(self) -> str:
+        """A hash of the layout and of a spread sample of the stored bytes; of all of them in a small array."""
+        digest = hashlib.sha256(repr((self.shape, self.chunks, self.dtype.name)).encode())
+        for piece in self._sample():
+            digest.update(piece)
+        return digest.hexdigest()[:32]
+
+    def __getitem__(self, box: Box | slice) -> np.ndarray:
+        box = self._clip(box)
+        if 0 in box_shape(box):
+            return np.empty(box_shape(box), self.dtype)
+        return np.require(self._read(box), self.dtype, ["C", "W", "E"])
+
+    def __setitem__(self, box: Box | slice, data: np.ndarray) -> None:
+        box = self._clip(box)
+        if not self.writable:
+            raise DataError(f"{self.location} is open for reading only.")
+        if data.dtype != self.dtype or data.shape != box_shape(box):
+            raise DataError(
+                f"Cannot write {data.dtype} of shape {data.shape} "
+                f"into a {self.dtype} region of shape {box_shape(box)} in {self.location}."
+            )
+        if data.size:
+            self._write(box, data)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.location} {self.shape} {self.dtype}>"
+
+    @abstractmethod
+    def _read(self, box: Box) -> np.ndarray: ...
+
+    def _write(self, box: Box, data: np.ndarray) -> None:
+        raise NotImplementedError
+
+    @abstractmethod
+    def _sample(self) -> Iterator[bytes]: ...
+
+    @property
+    def grid(self) -> Index:
+        """The number of chunks along each axis."""
+        return tuple(-(-side // chunk) for side, chunk in zip(self.shape, self.chunks, strict=True))
+
+    @property
+    def is_small(self) -> bool:
+        return math.prod(self.shape) * self.dtype.itemsize <= SMALL_BYTES and math.prod(self.grid) <= SMALL_CHUNKS
+
+    def chunk_box(self, index: Index) -> Box:
+        return tuple(
+            slice(i * chunk, min((i + 1) * chunk, side))
+            for i, chunk, side in zip(index, self.chunks, self.shape, strict=True)
+        )
+
+    def _clip(self, box: Box | slice) -> Box:
+        box = box if isinstance(box, tuple) else (box,)
+        box += (slice(None),) * (len(self.shape) - len(box))
+        spans = [range(side)[part] for part, side in zip(box, self.shape, strict=True)]
+        if any(span.step != 1 for span in spans):
+            raise IndexError("Stored arrays take slices without a step.")
+        return tuple(slice(span.start, span.start + len(span)) for span in spans)
+
+
+def check_shape(location: Location, shape: Sequence[int]) -> None:
+    if any(not 0 <= side <= MAX_SIDE for side in shape) or math.prod(shape) > MAX_VOXELS:
+        raise DataError(
+            f"{location} has the shape {tuple(shape)}; the limits are {MAX_SIDE:,} voxels a side and 2^56 in all. "
+            "Check its metadata."
+        )
+
+
+def box_shape(box: Box) -> Index:
+    return tuple(part.stop - part.start for part in box)
+
+
+def chunks_in(box: Box, chunks: Index) -> Iterator[tuple[Index, Box, Box]]:
+    """For each chunk that `box` touches: its index, and their overlap within the chunk and within the box."""
+    per_axis = []
+    for part, side in zip(box, chunks, strict=True):
+        pieces = []
+        for i in range(part.start // side, -(-part.stop // side)):
+            low, high = max(part.start, i * side), min(part.stop, (i + 1) * side)
+            pieces.append((i, slice(low - i * side, high - i * side), slice(low - part.start, high - part.start)))
+        per_axis.append(pieces)
+    for combination in itertools.product(*per_axis):
+        index, in_chunk, in_box = zip(*combination, strict=True)
+        yield index, in_chunk, in_box
+
+
+def spread(items: Sequence[T], count: int) -> list[T]:
+    """Up to `count` evenly spaced items, the first and the last among them."""
+    if len(items) <= count:
+        return list(items)
+    return [items[i * (len(items) - 1) // (count - 1)] for i in range(count)]
+
+
+def spread_indices(grid: Index, count: int) -> list[Index]:
+    """Up to `count` chunk indices from all over the grid."""
+    total = math.prod(grid)
+    if total <= count:
+        return list(np.ndindex(grid))
+    # Even steps can fall in step with the grid and stay on one face. Steps of the golden ratio cannot.
+    golden = 0x9E3779B97F4A7C15
+    flat = sorted({total - 1, *((i * golden % 2**64) * total >> 64 for i in range(count - 1))})
+    return list(zip(*(axis.tolist() for axis in np.unravel_index(flat, grid)), strict=True))
+
+
+def sample_file(
+    path: Path | str, *, whole: bool, start: int = 0, size: int | None = None, windows: int = WINDOWS
+) -> bytes:
+    """A byte range of a file, or its length and windows on it. The last window holds a codec's checksum."""
+    with open(path, "rb", buffering=0) as file:  # noqa: PTH123
+        size = file.seek(0, 2) - start if size is None else size
+        if whole or size <= windows * WINDOW_BYTES:
+            file.seek(start)
+            return file.read(size)
+        pieces = [str(size).encode()]
+        for offset in spread(range(size - WINDOW_BYTES + 1), windows):
+            file.seek(start + offset)
+            pieces.append(file.read(WINDOW_BYTES))
+        return b"".join(pieces)

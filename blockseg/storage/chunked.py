@@ -1,0 +1,114 @@
+"""Arrays kept as a file per chunk: what N5 and Zarr have in common."""
+
+import json
+import math
+import re
+import threading
+from abc import abstractmethod
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from blockseg.errors import DataError
+from blockseg.storage.array import (
+    MAX_CHUNK_BYTES,
+    SAMPLED_CHUNKS,
+    SMALL_CHUNKS,
+    Array,
+    Box,
+    Index,
+    box_shape,
+    chunks_in,
+    spread,
+    spread_indices,
+)
+from blockseg.storage.nodes import Node
+
+CHUNK_NAME = re.compile(r"(c[./])?\d+([./]\d+)*")
+SAMPLED_REMOTE_CHUNKS = 8
+
+
+class FolderArray(Array):
+    node: Node
+    layout: dict[str, Any]
+    """The format's own metadata, without the user's attributes."""
+
+    @abstractmethod
+    def chunk_name(self, index: Index) -> str: ...
+
+    def chunk_names(self) -> Iterator[str]:
+        """The chunks that exist."""
+        return filter(CHUNK_NAME.fullmatch, self.node.files())
+
+    def holds_data(self) -> bool:
+        return any(self.chunk_names())
+
+    def _sample(self) -> Iterator[bytes]:
+        yield json.dumps(self.layout, sort_keys=True).encode()
+        count = SAMPLED_REMOTE_CHUNKS if self.location.is_remote else SMALL_CHUNKS if self.is_small else SAMPLED_CHUNKS
+        names = [self.chunk_name(index) for index in spread_indices(self.grid, count)]
+        samples = {name: self.node.sample(name, whole=self.is_small) for name in names}
+        # Listing a full volume is slow, and probing a nearly empty one finds nothing.
+        if math.prod(self.grid) > count and sum(map(bool, samples.values())) < count // 8:
+            listed = spread(sorted(self.chunk_names()), count)
+            samples |= {name: self.node.sample(name, whole=self.is_small) for name in listed}
+        for name, sample in samples.items():
+            if sample is not None:
+                yield name.encode()
+                yield sample
+
+
+class CodedArray(FolderArray):
+    """A folder array whose chunks are coded here, which is several times faster than the libraries are on labels."""
+
+    fill_value: Any = 0
+    _rewrite = threading.Lock()
+
+    @abstractmethod
+    def _decode(self, content: bytes) -> np.ndarray: ...
+
+    @abstractmethod
+    def _encode(self, chunk: np.ndarray) -> bytes: ...
+
+    def read_chunk(self, index: Index) -> np.ndarray | None:
+        """The part of a chunk that lies inside the array, in the stored byte order. None if it is absent."""
+        self._check_chunk_size()
+        name = self.chunk_name(index)
+        content = self.node.read(name)
+        if content is None:
+            return None
+        shape = box_shape(self.chunk_box(index))
+        try:
+            chunk = self._decode(content)[tuple(map(slice, shape))]
+        except (MemoryError, DataError):
+            raise
+        except Exception as error:  # every codec has an error type of its own
+            raise DataError(
+                f"The chunk {self.location}/{name} is damaged ({error}). Restore it or write the dataset again."
+            ) from error
+        if chunk.shape != shape:  # N5 keeps its short edge chunks when a dataset grows
+            chunk = np.pad(chunk, [(0, side - have) for side, have in zip(shape, chunk.shape, strict=True)])
+        return chunk
+
+    def _read(self, box: Box) -> np.ndarray:
+        data = np.empty(box_shape(box), self.dtype)
+        for index, in_chunk, in_box in chunks_in(box, self.chunks):
+            chunk = self.read_chunk(index)
+            data[in_box] = self.fill_value if chunk is None else chunk[in_chunk]
+        return data
+
+    def _write(self, box: Box, data: np.ndarray) -> None:
+        self._check_chunk_size()
+        for index, in_chunk, in_box in chunks_in(box, self.chunks):
+            if box_shape(in_chunk) == box_shape(self.chunk_box(index)):
+                self.node.write(self.chunk_name(index), self._encode(data[in_box]))
+                continue
+            with self._rewrite:
+                chunk = self._read(self.chunk_box(index))
+                chunk[in_chunk] = data[in_box]
+                self.node.write(self.chunk_name(index), self._encode(chunk))
+
+    def _check_chunk_size(self) -> None:
+        if math.prod(self.chunks) * self.dtype.itemsize > MAX_CHUNK_BYTES:
+            raise DataError(f"{self.location} has chunks of {self.chunks}, above the limit of 2 GiB. Use smaller ones.")

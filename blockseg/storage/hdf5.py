@@ -1,0 +1,233 @@
+"""HDF5 files. No file stays open between calls, so none is locked against its owner or shared across a fork."""
+
+import errno
+import json
+import math
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from blockseg.errors import DataError
+from blockseg.storage.array import (
+    SAMPLED_CHUNKS,
+    SMALL_CHUNKS,
+    WINDOWS,
+    Array,
+    Box,
+    Index,
+    sample_file,
+    spread,
+    spread_indices,
+)
+from blockseg.storage.codecs import Deflate
+from blockseg.storage.drafts import draft_of
+from blockseg.storage.location import Location
+from blockseg.storage.n5 import N5Array
+
+# HDF5 refuses to open a file for writing while another thread has it open for reading.
+_one_at_a_time = threading.RLock()
+
+
+def _renew_lock() -> None:
+    global _one_at_a_time
+    _one_at_a_time = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
+
+
+@contextmanager
+def _opened(location: Location, mode: str = "r", draft: Path | None = None) -> Iterator[h5py.File]:
+    try:
+        with _one_at_a_time, h5py.File(draft or location.path, mode, locking=False if draft else None) as file:
+            yield file
+    except (OSError, RuntimeError, KeyError) as error:
+        for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            if os.strerror(code) in str(error):
+                raise OSError(code, os.strerror(code), location.path) from error
+        in_use = isinstance(error, BlockingIOError) or "already open" in str(error)
+        advice = "Close it where it is open." if in_use else "Check that the file is complete and readable."
+        raise DataError(f"Cannot {'read' if mode == 'r' else 'write'} {location}: {error}. {advice}") from error
+
+
+class Hdf5Array(Array):
+    def __init__(self, location: Location, dataset: h5py.Dataset) -> None:
+        shape = dataset.shape or ()
+        rows = (1,) * (len(shape) - 1) + tuple(max(side, 1) for side in shape[-1:])
+        super().__init__(location, shape, dataset.chunks or rows, dataset.dtype)
+        _check_filters(location, dataset)
+        _check_sources(location, dataset)
+
+    @contextmanager
+    def _dataset(self, mode: str = "r") -> Iterator[h5py.Dataset]:
+        with _opened(self.location, mode) as file:
+            yield file[self.location.key]
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        with self._dataset() as dataset:
+            return {name: _plain(value) for name, value in dataset.attrs.items()}
+
+    def update_attrs(self, attrs: dict[str, Any]) -> None:
+        with self._dataset("r+") as dataset:
+            _set_attrs(dataset, attrs)
+
+    def holds_data(self) -> bool:
+        with self._dataset() as dataset:
+            return dataset.is_virtual or dataset.id.get_storage_size() > 0
+
+    def _read(self, box: Box) -> np.ndarray:
+        with self._dataset() as dataset:
+            return dataset[box]
+
+    def _write(self, box: Box, data: np.ndarray) -> None:
+        with self._dataset("r+") as dataset:
+            dataset[box] = data
+
+    def _sample(self) -> Iterator[bytes]:
+        with self._dataset() as dataset:
+            path, whole = dataset.file.filename, self.is_small
+            if dataset.chunks:
+                for chunk in self._sampled_chunks(dataset):
+                    yield repr(chunk.chunk_offset).encode()
+                    yield sample_file(path, whole=whole, start=chunk.byte_offset, size=chunk.size)
+            elif (start := dataset.id.get_offset()) is not None and (size := dataset.id.get_storage_size()):
+                yield sample_file(
+                    path, whole=dataset.nbytes <= 2**25, start=start, size=size, windows=WINDOWS * SAMPLED_CHUNKS
+                )
+            else:  # virtual, compact, external or never written
+                for index in spread_indices(self.grid, SMALL_CHUNKS if whole else SAMPLED_CHUNKS // 8):
+                    yield dataset[self.chunk_box(index)].tobytes()
+
+    def _sampled_chunks(self, dataset: h5py.Dataset) -> list[Any]:
+        # Looking up one chunk walks the whole index, so walk it once.
+        count = SMALL_CHUNKS if self.is_small else SAMPLED_CHUNKS
+        wanted = set(spread(range(dataset.id.get_num_chunks()), count))
+        numbers, chunks = iter(range(math.prod(self.grid))), []
+        dataset.id.chunk_iter(lambda chunk: chunks.append(chunk) if next(numbers) in wanted else None)
+        return chunks
+
+
+def _check_filters(location: Location, dataset: h5py.Dataset) -> None:
+    settings = dataset.id.get_create_plist()
+    for code, _, _, name in map(settings.get_filter, range(settings.get_nfilters())):
+        if not h5py.h5z.filter_avail(code):
+            with suppress(ImportError):
+                import hdf5plugin  # noqa: F401  (registers more filters)
+        if not h5py.h5z.filter_avail(code):
+            raise DataError(
+                f"{location} uses the HDF5 filter {code} ({name.decode(errors='replace')}), which is not installed. "
+                "Try `pip install hdf5plugin`, or save it with gzip."
+            )
+
+
+def _check_sources(location: Location, dataset: h5py.Dataset) -> None:
+    """HDF5 would silently fill in for the missing files of a virtual dataset."""
+    names = {source.file_name for source in dataset.virtual_sources()} if dataset.is_virtual else set()
+    for name in sorted(names - {"."}):
+        if (
+            not (Path(dataset.file.filename).parent / name).exists()
+            and not (Path(location.path).parent / Path(name).name).exists()
+        ):
+            raise DataError(f"{location} is a virtual dataset whose source {name} is missing. Put that file back.")
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, bytes):
+        value = value.decode(errors="replace")
+    if isinstance(value, str) and (value.startswith(("{", "[")) or value == "null"):
+        with suppress(ValueError):
+            return json.loads(value)
+    return value if isinstance(value, str | int | float) else str(value)
+
+
+def _set_attrs(dataset: h5py.Dataset, attrs: dict[str, Any]) -> None:
+    """Numbers, text and lists of numbers are stored as such, and the rest as JSON text."""
+    for name, value in attrs.items():
+        is_numbers = isinstance(value, list | tuple) and all(isinstance(item, int | float) for item in value)
+        dataset.attrs[name] = value if is_numbers or isinstance(value, str | int | float) else json.dumps(value)
+
+
+def exists(location: Location) -> bool:
+    if not location.key or not Path(location.path).exists():
+        return False
+    with _opened(location) as file:
+        return isinstance(file.get(location.key), h5py.Dataset)
+
+
+def find(location: Location) -> Hdf5Array | None:
+    with _opened(location) as file:
+        node = file.get(location.key or "/")
+        return Hdf5Array(location, node) if isinstance(node, h5py.Dataset) else None
+
+
+def datasets(location: Location) -> Iterator[tuple[str, int]]:
+    with _opened(location) as file:
+        names: list[str] = []
+        file.visit_links(names.append)
+        nodes = ((name, file.get(name)) for name in names)
+        return iter([(name, node.ndim) for name, node in nodes if isinstance(node, h5py.Dataset)])
+
+
+def check_place(location: Location) -> None:
+    """Refuse a key that is inside a dataset, or that names a group with content."""
+    if not Path(location.path).exists():
+        return
+    with _opened(location) as file:
+        above = location
+        while (above := above.parent).key:
+            if isinstance(file.get(above.key), h5py.Dataset):
+                raise DataError(f"Cannot write {location} inside the dataset {above}. Choose another key.")
+        node = file.get(location.key)
+        if isinstance(node, h5py.Group) and len(node):
+            raise DataError(f"{location} is a group that holds {next(iter(node))!r}. Choose another key.")
+
+
+def _new_dataset(file: h5py.File, key: str, shape: Index, dtype: np.dtype, chunks: Index) -> h5py.Dataset:
+    if key in file:
+        del file[key]
+    if 0 in shape:
+        return file.create_dataset(key, shape, dtype)
+    return file.create_dataset(key, shape, dtype, chunks=chunks, compression="gzip", compression_opts=1)
+
+
+@contextmanager
+def _redrafted(location: Location) -> Iterator[h5py.File]:
+    with draft_of(location.path, keep_content=True) as draft:
+        check_place(location)
+        with _opened(location, "r+" if draft.stat().st_size else "w", draft) as file:
+            yield file
+
+
+def create(location: Location, shape: Index, dtype: np.dtype, chunks: Index, scratch: bool) -> None:
+    with _redrafted(location) as file:
+        _new_dataset(file, location.key, shape, dtype, chunks)
+
+
+def remove(location: Location) -> None:
+    with _redrafted(location) as file:
+        del file[location.key]
+
+
+def publish(staged: N5Array, destination: Location, attrs: dict[str, Any]) -> None:
+    deflate = Deflate(gzip=False)
+    with _redrafted(destination) as file:
+        dataset = _new_dataset(file, destination.key, staged.shape, staged.dtype, staged.chunks)
+        for name in staged.chunk_names():
+            index = tuple(map(int, name.split("/")))[::-1]
+            if (chunk := staged.read_chunk(index)) is not None:
+                padded = np.zeros(staged.chunks, staged.dtype)
+                padded[tuple(map(slice, chunk.shape))] = chunk
+                corner = [part.start for part in staged.chunk_box(index)]
+                dataset.id.write_direct_chunk(corner, deflate.encode(padded))
+        _set_attrs(dataset, attrs)

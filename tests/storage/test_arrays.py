@@ -1,0 +1,205 @@
+"""Writing and reading N5, Zarr and HDF5, checked against other libraries."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+import z5py
+import zarr
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_array_equal
+
+from blockseg.errors import DataError
+from blockseg.storage import Location, create_array, exists, open_array, remove
+
+DATA = np.random.default_rng(0).integers(0, 2**64, (7, 10, 13), dtype="uint64")
+FOLDERS = ["a.n5", "a.zarr", "v3.zarr"]
+every_format = pytest.mark.parametrize("container", [*FOLDERS, "a.h5"])
+folder_formats = pytest.mark.parametrize("container", FOLDERS)
+
+
+def place(folder, container, key="group/data"):
+    if container == "v3.zarr":
+        zarr.open_group(folder / container, mode="a", zarr_format=3)
+    return Location(str(folder / container), key)
+
+
+def filled(location, **options):
+    array = create_array(location, DATA.shape, DATA.dtype, (4, 4, 5), **options)
+    array[:] = DATA
+    return array
+
+
+def first_chunk(array):
+    return Path(str(array.location), array.chunk_name((0, 0, 0)))
+
+
+@every_format
+@pytest.mark.parametrize("scratch", [False, True])
+def test_another_library_reads_what_was_written(tmp_path, container, scratch):
+    location = place(tmp_path, container)
+    filled(location, scratch=scratch).update_attrs({"maxId": 2**63 + 5})
+    opener = {".n5": z5py.File, ".zarr": zarr.open_group, ".h5": h5py.File}[location.suffix]
+    dataset = opener(location.path, mode="r")["group"]["data"]
+    assert_array_equal(dataset[:], DATA)
+    assert dataset.attrs["maxId"] == 2**63 + 5
+
+
+@pytest.mark.parametrize(("container", "version"), [("a.zarr", 2), ("v3.zarr", 3)])
+def test_zarr_version_follows_the_container(tmp_path, container, version):
+    assert zarr.open_array(str(filled(place(tmp_path, container)).location)).metadata.zarr_format == version
+
+
+boxes = st.tuples(*(st.builds(slice, st.integers(0, side), st.integers(0, side + 2)) for side in DATA.shape))
+
+
+@every_format
+@settings(derandomize=True, max_examples=10, deadline=None, database=None)
+@given(written=st.lists(boxes, max_size=4), read=boxes)
+def test_any_box_behaves_as_in_numpy(tmp_path_factory, container, written, read):
+    array = create_array(place(tmp_path_factory.mktemp("box"), container), DATA.shape, "uint64", (4, 4, 5))
+    expected = np.zeros_like(DATA)
+    for step, box in enumerate([np.s_[1:6, 3:9, 2:], *written]):
+        array[box] = expected[box] = DATA[box] >> step
+    assert_array_equal(array[read], expected[read], strict=True)
+    assert_array_equal(array[:], expected)
+
+
+@every_format
+def test_threads_that_share_chunks_lose_nothing(tmp_path, container):
+    array = create_array(place(tmp_path, container), DATA.shape, "uint64", (4, 4, 5))
+
+    def write_and_read(z):
+        array[z : z + 1] = DATA[z : z + 1]
+        return array[z : z + 1]
+
+    with ThreadPoolExecutor(4) as pool:
+        assert_array_equal(np.concatenate(list(pool.map(write_and_read, range(7)))), DATA)
+    assert_array_equal(array[:], DATA)
+
+
+@every_format
+@pytest.mark.parametrize("shape", [(0,), (0, 2), (9,), (9, 2)])
+def test_tables(tmp_path, container, shape):
+    table = np.ones(shape, "float32")
+    create_array(place(tmp_path, container), shape, "float32", (4,) * len(shape))[:] = table
+    assert_array_equal(open_array(place(tmp_path, container))[:], table, strict=True)
+
+
+@every_format
+def test_zeros_count_as_data_and_replace_old_data(tmp_path, container):
+    array = create_array(place(tmp_path, container), DATA.shape, "uint64", (4, 4, 5))
+    assert not array.holds_data()
+    array[:] = DATA
+    array[:] = np.zeros_like(DATA)
+    assert array.holds_data()
+    assert not array[:].any()
+
+
+@every_format
+def test_wrong_writes_are_refused(tmp_path, container):
+    array = filled(place(tmp_path, container))
+    with pytest.raises(DataError, match="int64"):
+        array[:] = DATA.astype("int64")
+    with pytest.raises(DataError, match="reading only"):
+        open_array(array.location)[:] = DATA
+    with pytest.raises(DataError, match="exists already"):
+        filled(array.location)
+
+
+@every_format
+def test_attributes_come_back(tmp_path, container):
+    attrs = {"blockseg": {"done": True, "of": [1, None]}, "offsets": [[0, -1]], "name": "é", "size": [1.5], "no": None}
+    array = filled(place(tmp_path, container))
+    array.update_attrs({"first": 1})
+    array.update_attrs(attrs)
+    assert open_array(array.location).attrs == {"first": 1} | attrs
+
+
+@folder_formats
+@pytest.mark.parametrize("scratch", [False, True])
+@pytest.mark.parametrize("kept", [0, 3, 60])
+def test_truncated_chunk_is_named_and_can_be_overwritten(tmp_path, container, scratch, kept):
+    array = filled(place(tmp_path, container), scratch=scratch)
+    chunk = first_chunk(array)
+    chunk.write_bytes(chunk.read_bytes()[:kept])
+    with pytest.raises(DataError, match=str(chunk)):
+        array[:]
+    array[:] = DATA
+    assert_array_equal(array[:], DATA)
+
+
+@every_format
+def test_identity_follows_the_voxels_alone(tmp_path, container):
+    array = filled(place(tmp_path, container))
+    before = array.identity()
+    array.update_attrs({"note": 1})
+    filled(place(tmp_path, container, "other"))
+    assert open_array(array.location).identity() == before == filled(place(tmp_path / "copy", container)).identity()
+    array[5:6, 5:6, 5:6] = np.ones((1, 1, 1), "uint64")
+    assert array.identity() != before
+
+
+@every_format
+def test_identity_finds_the_few_chunks_of_a_huge_volume(tmp_path, container):
+    array = create_array(place(tmp_path, container), (20000,) * 3, "uint8", (32,) * 3)
+    seen = {array.identity()}
+    for value in (1, 2):
+        array[7000:7001, 13:14, 101:102] = np.full((1, 1, 1), value, "uint8")
+        seen.add(array.identity())
+    assert len(seen) == 3
+
+
+@every_format
+def test_groups_are_neither_removed_nor_replaced(tmp_path, container):
+    location = filled(place(tmp_path, container)).location
+    remove(location.parent)
+    with pytest.raises(DataError, match="holds"):
+        filled(location.parent)
+    with pytest.raises(DataError, match="inside the dataset"):
+        filled(location.child("below"))
+    assert_array_equal(open_array(location)[:], DATA)
+    remove(location)
+    assert not exists(location)
+    assert_array_equal(filled(location.parent)[:], DATA)
+
+
+@folder_formats
+def test_dataset_with_other_files_is_not_removed(tmp_path, container):
+    array = filled(place(tmp_path, container))
+    Path(str(array.location), "notes.txt").write_text("mine")
+    with pytest.raises(DataError, match=r"notes\.txt"):
+        remove(array.location)
+    assert_array_equal(array[:], DATA)
+
+
+def test_container_may_start_as_a_plain_folder(tmp_path):
+    (tmp_path / "a.n5/problem").mkdir(parents=True)
+    filled(place(tmp_path, "a.n5"))
+    assert_array_equal(z5py.File(tmp_path / "a.n5", "r")["group/data"][:], DATA)
+
+
+@pytest.mark.parametrize(
+    ("container", "file", "change", "message"),
+    [
+        ("a.n5", "attributes.json", {"compression": {"type": "jpeg"}}, "jpeg"),
+        ("a.n5", "attributes.json", {"blockSize": [0, 1, 1]}, "damaged"),
+        ("a.n5", "attributes.json", {"dataType": "voxel"}, "damaged"),
+        ("a.n5", "attributes.json", {"dimensions": [2**30] * 3}, "limits"),
+        ("a.zarr", ".zarray", {"compressor": {"id": "pickle"}}, "pickle"),
+        ("a.zarr", ".zarray", {"shape": None}, "damaged"),
+        ("a.zarr", ".zarray", {"chunks": [10**5] * 3}, "limit"),
+        ("v3.zarr", "zarr.json", {"codecs": [{"name": "bytes"}, {"name": "squash"}]}, "squash"),
+    ],
+)
+def test_unusable_metadata_is_named(tmp_path, container, file, change, message):
+    location = filled(place(tmp_path, container)).location
+    path = Path(str(location), file)
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    with pytest.raises(DataError, match=message) as caught:
+        open_array(location)[:]
+    assert str(location) in str(caught.value)
