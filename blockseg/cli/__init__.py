@@ -1,1 +1,55 @@
-"""The `blockseg` command."""
+"""The `blockseg` command. Each subcommand is the `command` of the module of its name, loaded when it is called."""
+
+import importlib
+import sys
+import warnings
+from typing import Any
+
+import click
+
+from blockseg.errors import BlocksegError, BlocksegWarning
+from blockseg.version import __version__
+
+COMMANDS = [
+    "run",
+    "demo",
+    "config",
+]
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return COMMANDS
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return importlib.import_module(f"blockseg.cli.{cmd_name}").command if cmd_name in COMMANDS else None
+
+    def invoke(self, ctx: click.Context) -> Any:
+        with warnings.catch_warnings():
+            warnings.showwarning = _WarningPrinter()
+            try:
+                return super().invoke(ctx)
+            except BrokenPipeError:
+                raise
+            except (BlocksegError, OSError) as error:
+                raise click.ClickException(str(error)) from None
+            except KeyboardInterrupt:
+                click.echo("\nInterrupted. Run the same command to go on; finished work is kept.", err=True)
+                ctx.exit(130)
+
+
+class _WarningPrinter:
+    def __init__(self) -> None:
+        self._shown: set[str] = set()
+
+    def __call__(self, message: Warning | str, category: type[Warning], *_where: Any, **_more: Any) -> None:
+        text = f"Warning: {message}" if category is BlocksegWarning else f"{category.__name__}: {message}"
+        if text not in self._shown:
+            self._shown.add(text)
+            print(text, file=sys.stderr)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(__version__)
+def main() -> None:
+    """Segment 3-D microscopy volumes far larger than memory."""

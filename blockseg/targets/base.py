@@ -35,6 +35,7 @@ class Batch:
     folder: Path
     command: Sequence[str]
     request: Request
+    preloadable: bool = False  # `command` is `python -m MODULE ...` of this Python, and its `main` may run repeatedly
 
     def log(self, index: int | str) -> Path:
         return self.folder / "logs" / f"{self.name}_{index}.log"
@@ -87,6 +88,7 @@ class Target(ABC):
     """A place that runs jobs. It keeps no state that a restarted driver would need: job ids say it all."""
 
     name: ClassVar[str]
+    shares_host: ClassVar[bool] = False  # jobs run beside the driver, so their files never show up late
     poll_seconds: ClassVar[tuple[float, float]] = (0.25, 30.0)  # the first and the longest wait between polls
 
     def script(self, batch: Batch) -> Path:

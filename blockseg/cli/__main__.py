@@ -1,0 +1,3 @@
+from blockseg.cli import main
+
+main(prog_name="blockseg")

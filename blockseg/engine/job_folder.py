@@ -1,0 +1,54 @@
+"""The files through which a stage's driver and its jobs talk: a few per job, none per block."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from blockseg.storage.files import read_json
+from blockseg.storage.tables import Table
+
+
+class JobFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.job_file = path / "job.json"
+        self.units_file = path / "units.table"
+        self.ledger = path / "ledger.json"
+
+    def claim(self, index: int) -> Path:
+        return self.path / f"{index}.claim"
+
+    def journal(self, index: int) -> Path:
+        """One line `[unit, result]` per finished unit."""
+        return self.path / f"{index}.journal"
+
+    def receipt(self, index: int) -> Path:
+        """How the job ended; written last."""
+        return self.path / f"{index}.json"
+
+    def spec(self) -> dict[str, Any] | None:
+        return read_json(self.job_file)
+
+    def share(self, index: int) -> np.ndarray:
+        """Return the units that were dealt to this job."""
+        return Table(self.units_file).parcel(index, "units")[0]
+
+    def read_journal(self, index: int, position: int = 0) -> tuple[dict[int, Any], int]:
+        """Return the results recorded from byte `position` on, and where to go on reading."""
+        try:
+            with self.journal(index).open("rb") as file:
+                file.seek(position)
+                text = file.read()
+        except FileNotFoundError:
+            return {}, position
+        text = text[: text.rfind(b"\n") + 1]
+        results = {}
+        for line in text.splitlines():
+            try:
+                unit, result = json.loads(line)
+            except ValueError:  # cut off by a kill; that unit runs again
+                continue
+            results[unit] = result
+        return results, position + len(text)

@@ -1,0 +1,62 @@
+"""Decides whether a failed job is worth another try, and what to tell the user if not."""
+
+from dataclasses import dataclass, field, replace
+
+from blockseg.engine.resources import Resources
+from blockseg.targets.base import Cause, Request
+
+_GROWING_KEY = {Cause.OUT_OF_MEMORY: "mem_limit", Cause.TIME_LIMIT: "time_limit"}
+_HOPELESS = (Cause.CANCELLED, Cause.DISK_FULL, Cause.CANNOT_START)
+_NOT_THE_JOBS_FAULT = (Cause.PREEMPTED, Cause.NODE_FAILURE)
+
+
+@dataclass(frozen=True)
+class Failure:
+    cause: Cause
+    message: str = ""
+    traceback: str = ""
+    units: list[int] = field(default_factory=list)
+    final: bool = False  # the job itself explained why it cannot work
+    progressed: bool = False  # it finished some units first
+
+    @property
+    def explains_itself(self) -> bool:
+        """If not, the job may have succeeded, and its files are merely late."""
+        return self.cause is not Cause.NO_OUTPUT
+
+
+def next_request(failures: list[Failure], used: Request, current: Request, resources: Resources) -> Request | None:
+    """Return what to ask for after the last of a job's failures, or None to give up.
+
+    `used` is what the job had. `current` is larger if another job of the stage has hit the same limit already.
+    """
+    last = failures[-1]
+    counted = [failure for failure in failures if not (failure.progressed and failure.cause in _NOT_THE_JOBS_FAULT)]
+    if last.final or last.cause in _HOPELESS or max(len(counted), 1) > resources.max_num_retries:
+        return None
+    if last.cause is Cause.PYTHON_ERROR and any(earlier.message == last.message for earlier in failures[:-1]):
+        return None
+    if key := _GROWING_KEY.get(last.cause):
+        larger = max(getattr(current, key), min(2 * getattr(used, key), getattr(resources, f"max_{key}")))
+        if larger > getattr(used, key):
+            return replace(current, **{key: larger})
+        return current if last.progressed and last.cause is Cause.TIME_LIMIT else None
+    return current
+
+
+def advice(cause: Cause, used: Request, files: dict[str, str]) -> str:
+    """Return the next step after a failure for good. `files` holds the path of the config file for each key."""
+    if key := _GROWING_KEY.get(cause):
+        return f'Set "{key}" above {getattr(used, key):g} in {files[key]}, or use smaller blocks, and run again.'
+    if cause is Cause.DISK_FULL:
+        return "Free some space or quota, and run again."
+    return "Run again to go on." if cause in (Cause.CANCELLED, *_NOT_THE_JOBS_FAULT) else "Mend this and run again."
+
+
+def growth_advice(first: Request, last: Request, files: dict[str, str]) -> list[str]:
+    """Return what to put in the configs so that the next run needs no retries."""
+    grown = [key for key in _GROWING_KEY.values() if getattr(last, key) > getattr(first, key)]
+    return [
+        f'Set "{key}": {getattr(last, key):g} in {files[key]}; jobs failed with {getattr(first, key):g}.'
+        for key in grown
+    ]

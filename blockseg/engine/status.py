@@ -1,0 +1,23 @@
+"""`status.json`: what a run is doing, for `blockseg status` and other tools to watch."""
+
+import logging
+import time
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+from blockseg.engine.claims import this_process
+from blockseg.engine.run_folder import FORMAT, RunFolder
+from blockseg.storage.files import read_json, write_json
+
+log = logging.getLogger("blockseg")
+watcher: ContextVar[Callable[[dict[str, Any]], None] | None] = ContextVar("watcher", default=None)
+
+
+def publish_status(folder: RunFolder, stage: dict[str, Any]) -> None:
+    """Record the state of one stage, which becomes the last in the list."""
+    stages = [entry for entry in (read_json(folder.status) or {}).get("stages", []) if entry["key"] != stage["key"]]
+    status = {"format": FORMAT, "updated": time.time(), "driver": this_process(), "stages": [*stages, stage]}
+    write_json(folder.status, status)
+    if show := watcher.get():
+        show(stage)

@@ -1,0 +1,73 @@
+"""What the driver knows of one job, and how it finds out why the job failed."""
+
+import errno
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from blockseg.engine.retry import Failure
+from blockseg.targets.base import Batch, Cause, Request, State, Status, Target
+
+_TAIL_BYTES = 4000
+
+
+@dataclass
+class TrackedJob:
+    index: int
+    pending: set[int]
+    request: Request
+    state: str = "waiting"  # to be submitted; then queued, running, and done or failed
+    id: str | None = None
+    status: Status | None = None
+    position: int = 0  # in its journal
+    progressed: bool = False
+    silent_since: float | None = None
+    receipt: dict[str, Any] = field(default_factory=dict)
+    failures: list[Failure] = field(default_factory=list)
+
+    def submitted(self, job_id: str, request: Request) -> None:
+        self.id, self.request, self.state, self.status = job_id, request, "queued", Status(State.QUEUED)
+        self.progressed, self.silent_since = False, None
+
+    def reported_failure(self) -> Failure:
+        """Return the failure that the job described in its receipt."""
+        first, *_ = reports = self.receipt["failures"]
+        units = sorted(report["unit"] for report in reports if report["unit"] is not None)
+        final = not first["traceback"]
+        return Failure(Cause(first["cause"]), first["message"], first["traceback"], units, final, self.progressed)
+
+    def silent_failure(self, target: Target, batch: Batch) -> Failure:
+        """Explain the death of a job that left no receipt, from the scheduler's words and the end of its logs."""
+        errors = _tail(batch.error_log(self.index))
+        logs = "\n".join(_tail(path) for path in target.logs(batch, self.index))
+        status = target.explain(self.status or Status(State.ENDED), logs)
+        if status.cause:
+            return Failure(status.cause, status.detail, progressed=self.progressed)
+        last_line = errors.strip().rpartition("\n")[2]
+        if any(os.strerror(number) in errors for number in (errno.ENOSPC, errno.EDQUOT)):
+            return Failure(Cause.DISK_FULL, last_line)
+        if "MemoryError" in last_line or "std::bad_alloc" in errors:
+            return Failure(Cause.OUT_OF_MEMORY, last_line, progressed=self.progressed)
+        if (start := errors.rfind("Traceback (most recent call last)")) >= 0:
+            return Failure(Cause.PYTHON_ERROR, last_line, errors[start:])
+        return Failure(Cause.NO_OUTPUT, "; ".join(filter(None, [status.detail, last_line])), progressed=self.progressed)
+
+
+def shelve_logs(target: Target, batch: Batch, index: int) -> None:
+    """Give the logs of a job's earlier attempt a number, so that the next attempt starts with empty ones."""
+    paths = [path for path in target.logs(batch, index) if path.exists()]
+    attempt = 1
+    while any(path.with_name(f"{path.name}.{attempt}").exists() for path in paths):
+        attempt += 1
+    for path in paths:
+        path.rename(path.with_name(f"{path.name}.{attempt}"))
+
+
+def _tail(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            file.seek(max(0, path.stat().st_size - _TAIL_BYTES))
+            return file.read().decode(errors="replace")
+    except FileNotFoundError:
+        return ""

@@ -1,0 +1,162 @@
+"""Runs jobs on this machine, and queues those for which no core is free."""
+
+import atexit
+import json
+import os
+import select
+import shlex
+import signal
+import subprocess
+import sys
+import threading
+import uuid
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from blockseg.targets.base import Batch, Cause, Request, State, Status, Target
+from blockseg.targets.script import render_script, save_script
+
+_IGNORED_KEYS = ("partition", "groupname", "qos", "constraints", "directives", "target_options")
+_ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def _environment() -> dict[str, str]:
+    return {**_ONE_THREAD, **os.environ}
+
+
+class _Worker:
+    """A preloaded process. It outlives its job and serves the next, of any stage or workflow."""
+
+    def __init__(self) -> None:
+        self.environment = _environment()
+        command = [sys.executable, "-P", "-m", "blockseg.targets.local_worker"]
+        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=self.environment)
+
+    def start(self, batch: Batch, index: int) -> None:
+        assert self.process.stdin
+        _, _, module, *arguments = batch.command
+        logs = [str(batch.log(index)), str(batch.error_log(index))]
+        with suppress(BrokenPipeError):  # a dead worker shows as a dead job
+            line = json.dumps({"module": module, "arguments": [*arguments, str(index)], "logs": logs})
+            os.write(self.process.stdin.fileno(), line.encode() + b"\n")
+
+    def poll(self) -> int | None:
+        assert self.process.stdout
+        waiting = select.poll()
+        waiting.register(self.process.stdout, select.POLLIN)
+        if not waiting.poll(0):
+            return None
+        answer = self.process.stdout.readline()
+        if not answer:
+            self.kill()
+            return self.process.returncode
+        _idle_workers.append(self)
+        return int(answer)
+
+    def kill(self) -> None:
+        with self.process:
+            self.process.kill()
+
+
+_idle_workers: list[_Worker] = []
+os.register_at_fork(after_in_child=_idle_workers.clear)
+
+
+@atexit.register
+def _end_idle_workers() -> None:
+    while _idle_workers:
+        _idle_workers.pop().kill()
+
+
+def _take_worker() -> _Worker:
+    while _idle_workers:
+        worker = _idle_workers.pop()
+        if worker.process.poll() is None and worker.environment == _environment():
+            return worker
+        worker.kill()
+    return _Worker()
+
+
+@dataclass
+class _Job:
+    batch: Batch
+    index: int
+    runner: _Worker | subprocess.Popen[bytes] | None = None
+
+
+# The queue belongs to the process, so that all workflows in it share the cores.
+_live: dict[str, _Job] = {}
+_ended: dict[str, Status] = {}
+_queue_lock = threading.Lock()
+os.register_at_fork(after_in_child=_live.clear)
+
+
+class Local(Target):
+    name = "local"
+    poll_seconds = (0.004, 0.05)
+    shares_host = True
+
+    def check(self, request: Request) -> Sequence[str]:
+        return [key for key in _IGNORED_KEYS if getattr(request, key)]
+
+    def write_script(self, batch: Batch) -> None:
+        save_script(self.script(batch), render_script(batch))
+
+    def command(self, batch: Batch, index: int) -> str:
+        script, log, errors = (
+            shlex.quote(str(p)) for p in (self.script(batch), batch.log(index), batch.error_log(index))
+        )
+        return f"bash {script} {index} >> {log} 2>> {errors}"
+
+    def submit(self, batch: Batch, indices: Sequence[int]) -> Iterator[dict[int, str]]:
+        ids = {index: uuid.uuid4().hex[:12] for index in indices}
+        with _queue_lock:
+            _live.update({job_id: _Job(batch, index) for index, job_id in ids.items()})
+            self._advance()
+        yield ids
+
+    def poll(self, ids: Collection[str]) -> dict[str, Status]:
+        with _queue_lock:
+            self._advance()
+            live = {key: Status(State.RUNNING if _live[key].runner else State.QUEUED) for key in ids if key in _live}
+            return live | {key: _ended[key] for key in ids if key in _ended}
+
+    def cancel(self, ids: Collection[str]) -> None:
+        with _queue_lock:
+            for job_id in _live.keys() & ids:
+                if runner := _live.pop(job_id).runner:
+                    runner.kill()
+                _ended[job_id] = Status(State.ENDED, Cause.CANCELLED)
+
+    def _advance(self) -> None:
+        for job_id, job in list(_live.items()):
+            if job.runner and (code := job.runner.poll()) is not None:
+                _ended[job_id] = Status(State.ENDED, detail=_describe_exit(code))
+                del _live[job_id]
+        cores = usable_cores()
+        free = cores - sum(job.batch.request.threads_per_job for job in _live.values() if job.runner)
+        for job in _live.values():
+            if not job.runner and free >= min(job.batch.request.threads_per_job, cores):
+                job.runner = self._start(job.batch, job.index)
+                free -= job.batch.request.threads_per_job
+
+    def _start(self, batch: Batch, index: int) -> _Worker | subprocess.Popen[bytes]:
+        if batch.preloadable and not (batch.request.env or batch.request.modules):
+            worker = _take_worker()
+            worker.start(batch, index)
+            return worker
+        shell = ["bash", "-l"] if batch.request.modules else ["bash"]
+        with batch.log(index).open("ab") as log, batch.error_log(index).open("ab") as errors:
+            command = [*shell, str(self.script(batch)), str(index)]
+            return subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=errors, env=_environment())
+
+
+def _describe_exit(code: int) -> str:
+    if code == -signal.SIGKILL:
+        return "killed by SIGKILL, which is also how the system ends a process when memory runs out"
+    return f"exit code {code}" if code >= 0 else f"killed by signal {-code} ({signal.strsignal(-code)})"

@@ -1,0 +1,31 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support import Project
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=40, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pyfunc_call():
+    # Preloaded workers are replaced when the environment changes, which this variable would do for every test.
+    os.environ.pop("PYTEST_CURRENT_TEST", None)
+    return (yield)
+
+
+@pytest.fixture
+def project(tmp_path):
+    return Project(tmp_path)
+
+
+@pytest.fixture
+def real_data():
+    if not os.environ.get("BLOCKSEG_DATA"):
+        pytest.skip("set BLOCKSEG_DATA to the folder of real volumes")
+    return Path(os.environ["BLOCKSEG_DATA"])

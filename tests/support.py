@@ -1,0 +1,77 @@
+"""A folder with data, configs and a run, as a user would have it."""
+
+import json
+
+import numpy as np
+import z5py
+
+import blockseg
+from blockseg import storage
+from blockseg.engine.run_folder import RunFolder
+from blockseg.storage import Location
+
+
+class Project:
+    def __init__(self, root):
+        self.root = root
+        self.data = str(root / "data.n5")
+        self.problem = str(root / "problem.n5")
+        self.tmp = root / "tmp"
+        self.config_dir = root / "configs"
+        self.config_dir.mkdir(parents=True, exist_ok=True)
+
+    @property
+    def common(self):
+        return {"tmp_folder": str(self.tmp), "max_jobs": 2, "config_dir": str(self.config_dir), "target": "local"}
+
+    def at(self, **keys):
+        """at(input="raw") gives input_path and input_key for a dataset in data.n5."""
+        pairs = [((f"{prefix}_path", self.data), (f"{prefix}_key", key)) for prefix, key in keys.items()]
+        return dict(item for pair in pairs for item in pair)
+
+    def put(self, key, array, chunks=None):
+        file = z5py.File(self.data, "a")
+        if key in file:
+            del file[key]
+        file.create_dataset(key, data=array, chunks=chunks or tuple(min(side, 16) for side in array.shape))
+
+    def get(self, key, path=None):
+        array = storage.open_array(Location(str(path or self.data), key))
+        return array[tuple(slice(0, size) for size in array.shape)]
+
+    def attrs(self, key, path=None):
+        return storage.open_array(Location(str(path or self.data), key)).attrs
+
+    def configure(self, name, **values):
+        path = self.config_dir / f"{name}.config"
+        path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | values))
+
+    def workflow(self, kind=None, **arguments):
+        """A segmentation of data.n5/boundaries into data.n5/fragments and data.n5/segments."""
+        places = self.at(input="boundaries", ws="fragments", output="segments")
+        places |= {"problem_path": self.problem, "node_labels_key": "node_labels"}
+        return (kind or blockseg.MulticutSegmentationWorkflow)(**self.common | places | arguments)
+
+    def segment(self, **arguments):
+        workflow = self.workflow(**arguments)
+        blockseg.run(workflow, progress=False)
+        return self.get(workflow.output_key, workflow.output_path)
+
+    def receipts(self):
+        return {receipt["label"]: receipt for receipt in RunFolder(self.tmp).receipts()}
+
+    def stages_run_by(self, action):
+        """Return the stages that had work to do during `action()`."""
+        before = self.receipts()
+        action()
+        return {
+            label for label, receipt in self.receipts().items() if receipt != before.get(label) and receipt["units"]
+        }
+
+    def submitted_jobs(self):
+        return list(self.tmp.glob("logs/*"))
+
+
+def same_partition(first, second):
+    pairs = np.unique(np.stack([first.ravel().astype("uint64"), second.ravel().astype("uint64")]), axis=1)
+    return pairs.shape[1] == len(np.unique(first)) == len(np.unique(second))
