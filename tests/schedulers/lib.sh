@@ -7,6 +7,7 @@
 set -euo pipefail
 HERE=$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")
 PATH=$PATH:/usr/sbin:/sbin
+TREE=/var/cache/blockseg-tests/$(basename "$0" .sh) # for what is unpacked rather than installed
 
 main() {
     case ${1:-} in
@@ -30,6 +31,23 @@ main() {
 apt_install() {
     apt-get update -qq
     DEBIAN_FRONTEND=noninteractive command apt-get install -y -qq --no-install-recommends iproute2 "$@"
+}
+
+# unpack_debs SUITE STATUS PACKAGE...: unpack into $TREE the packages, and those dependencies that the dpkg status
+# file STATUS does not list. Nothing is installed, so no daemon starts and no command appears on the machine's PATH.
+unpack_debs() {
+    local suite=$1 status=$2 state=$TREE/apt mirror deb
+    shift 2
+    type -P ip >/dev/null || apt_install
+    mirror=$(apt-get indextargets --no-release-info --format '$(REPO_URI)' 'Release: bookworm' | sed -n 1p)
+    mkdir -p "$state"/{lists,archives}/partial
+    echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror $suite main" >"$state/sources.list"
+    local apt=(apt-get -qq -o "Dir::Etc::SourceList=$state/sources.list" -o Dir::Etc::SourceParts=-
+        -o "Dir::State::Lists=$state/lists" -o "Dir::State::Status=$status" -o "Dir::Cache=$state" -o Debug::NoLocking=1)
+    "${apt[@]}" update
+    "${apt[@]}" install --download-only --reinstall --no-install-recommends "$@"
+    for deb in "$state"/archives/*.deb; do dpkg-deb -x "$deb" "$TREE"; done
+    rm -r "$state"
 }
 
 # need PROGRAM...: what a real scheduler's `installed` checks.
@@ -58,12 +76,12 @@ publish() {
     printf 'export %s=%q\n' "$1" "$2" >>"$DIR/env"
 }
 
-# wrap PROGRAM...: put clients into DIR/bin that run inside the network.
+# wrap PROGRAM...: put clients into DIR/bin that run inside the network, through the command in THROUGH if set.
 wrap() {
     local program
     for program; do
-        printf '#!/bin/sh\nexec %q --net=%q %q "$@"\n' "$(type -P nsenter)" "/run/netns/$NAMESPACE" \
-            "$(type -P "$program")" >"$DIR/bin/${program##*/}"
+        printf '#!/bin/sh\nexec %q --net=%q %s"$@"\n' "$(type -P nsenter)" "/run/netns/$NAMESPACE" \
+            "$(printf '%q ' "${THROUGH[@]}" "$(type -P "$program")")" >"$DIR/bin/${program##*/}"
         chmod +x "$DIR/bin/${program##*/}"
     done
 }
@@ -85,11 +103,12 @@ wait_for() {
 
 has_ended() { ! grep -qs '^State:.[^Z]' "/proc/$1/status"; }
 
+# stop_daemons [SIGNAL]
 stop_daemons() {
     local pid
     [ -f "$DIR/pids" ] || return 0
     for pid in $(tac "$DIR/pids"); do
-        kill "$pid" 2>/dev/null && { wait_for 10 has_ended "$pid" || kill -KILL "$pid"; }
+        kill "-${1:-TERM}" "$pid" 2>/dev/null && { wait_for 10 has_ended "$pid" || kill -KILL "$pid"; }
     done
     rm "$DIR/pids"
 }

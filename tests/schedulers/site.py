@@ -20,7 +20,7 @@ HERE = Path(__file__).parent
 
 @dataclass
 class Site:
-    """The keys of a site's file. In `config` and `refused`, "{dir}" stands for the site's folder."""
+    """The keys of a site's file. In `config` and `refused`, "{dir}" is the site's folder and "{tmp}" its parent."""
 
     target_name: str  # the file's name, unless it says otherwise
     real: bool = False
@@ -30,6 +30,7 @@ class Site:
     refused: dict = field(default_factory=dict)  # one field of Request with a value that the site turns down
     causes: list = field(default_factory=lambda: ["out of memory", "time limit", "cancelled"])  # those it can name
     expire: list = field(default_factory=list)  # a command that makes job "{id}" reach its time limit early
+    line_breaks: bool = True  # false: it refuses a folder with a line break in its name
     folder: Path | None = None
 
     @classmethod
@@ -48,8 +49,10 @@ class Site:
 
     def _fill(self, value):
         if isinstance(value, dict):
-            return {key: self._fill(item) for key, item in value.items()}
-        return value.replace("{dir}", str(self.folder)) if isinstance(value, str) else value
+            return {self._fill(key): self._fill(item) for key, item in value.items()}
+        if isinstance(value, str):
+            return value.replace("{dir}", str(self.folder)).replace("{tmp}", tempfile.gettempdir())
+        return value
 
     def control(self, *args):
         script = HERE / f"{self.target_name}.sh"

@@ -27,7 +27,9 @@ def test_each_job_runs_once_with_its_index_and_its_logs(site, prepare):
 
 
 def test_text_stays_text_and_a_pasted_command_appends_to_the_log(site, prepare):
-    batch = prepare(REPORT, AWKWARD, folder=AWKWARD, env={"NOTE": AWKWARD})
+    batch = prepare(
+        REPORT, AWKWARD, folder=AWKWARD if site.line_breaks else AWKWARD.replace("\n", ""), env={"NOTE": AWKWARD}
+    )
     wait_for_end(site, submit(site, batch, [1, 2]).values())
     assert said(batch, 2) == [[[AWKWARD, "2"], AWKWARD]]
     subprocess.run(["sh", "-c", site.target.command(batch, 2)], cwd="/", check=True, capture_output=True)
