@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from blockseg.targets.base import Batch, Cause, Refused, Request, State, Status
 from blockseg.targets.command import Command
@@ -28,11 +28,13 @@ ATTRIBUTES = (
 class HTCondor(Scheduler):
     name = "htcondor"
     reply = r"^(?P<id>\d+)\.0 - "
-    options = {"classads": Option("Extra job attributes: each value is a text, a number, true or false.", {}, dict)}
+    options: ClassVar = {
+        "classads": Option("Extra job attributes: each value is a text, a number, true or false.", {}, dict)
+    }
     without_effect = ("partition", "qos")
     constraint = r'(?:[\w .,()!<>=?&|+*/:-]|(?<!\w)"[^"$\\\n]*")+'  # a ClassAd expression
     busy = r"failed to connect|can't find address|MAX_JOBS_(SUBMITTED|PER_OWNER)"
-    blame = {"requirements": ["constraints"], "accounting_group": ["groupname"]}
+    blame: ClassVar = {"requirements": ["constraints"], "accounting_group": ["groupname"]}
 
     def check(self, request: Request) -> Sequence[str]:
         idle = super().check(request)

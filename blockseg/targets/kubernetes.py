@@ -11,6 +11,7 @@ from collections.abc import Collection, Iterator, Sequence
 from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
+from typing import ClassVar
 
 from blockseg.targets.base import Batch, Busy, Cause, Refused, Request, State, Status
 from blockseg.targets.command import Command
@@ -26,7 +27,7 @@ PICK_INDEX = 'indices=($BLOCKSEG_INDICES); exec "$0" "${indices[JOB_COMPLETION_I
 class Kubernetes(Scheduler):
     name = "kubernetes"
     reply = r"^(?P<id>[a-z0-9-]+/[a-z0-9-]+)$"
-    options = {
+    options: ClassVar = {
         "image": Option("The container image, which holds the same version of blockseg. Required."),
         "namespace": Option("Where the Jobs go, if not into the namespace of kubectl's context."),
         "volumes": Option("For each folder to mount, a PersistentVolumeClaim's name or a volume source.", {}, dict),
@@ -36,7 +37,7 @@ class Kubernetes(Scheduler):
     }
     without_effect = ("partition", "groupname", "qos", "constraints", "directives")
     busy = r"connection refused|unable to connect|was refused|ServiceUnavailable|TooManyRequests|exceeded quota|timeout"
-    blame = {r"": ["target_options"]}
+    blame: ClassVar = {r"": ["target_options"]}
 
     def check(self, request: Request) -> Sequence[str]:
         idle = super().check(request)

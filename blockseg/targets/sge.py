@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Collection, Iterator
+from typing import ClassVar
 from xml.etree import ElementTree
 
 from blockseg.targets.base import Batch, Busy, Cause, State, Status
@@ -20,7 +21,7 @@ class GridEngine(Scheduler):
     element_id = "{id}.{element}"
     array_size = 75_000
     first_element = 1
-    options = {
+    options: ClassVar = {
         "parallel_environment": Option("The site's environment for several slots on one host (`qconf -spl`).", "smp"),
         "memory_resource": Option("The resource that asks for memory per slot, such as mem_free or h_rss.", "h_vmem"),
     }
@@ -28,7 +29,7 @@ class GridEngine(Scheduler):
     constraint = r"\w[\w.=*|&!@/+-]*"
     busy = r"commlib error|unable to (contact|send message to) qmaster|failed receiving gdi"
     full = r"jobs are allowed per"
-    blame = {
+    blame: ClassVar = {
         "unknown queue": ["partition"],
         "project": ["groupname"],
         "parallel environment": ["target_options", "threads_per_job"],
@@ -36,9 +37,9 @@ class GridEngine(Scheduler):
         "no suitable queues": ["mem_limit", "time_limit", "threads_per_job", "partition", "constraints"],
     }
     # h_vmem limits the address space: the job is not killed, but whatever allocates next fails.
-    log_causes = {
+    log_causes: ClassVar = {
         r"MemoryError|bad_alloc|cannot allocate memory|failed to map segment|memory allocation.* failed"
-        r"|can't start new thread|pthread_create.*failed": Cause.OUT_OF_MEMORY
+        r"|can't start new thread|pthread_create.*failed|out of memory": Cause.OUT_OF_MEMORY
     }
 
     def directives(self, batch: Batch) -> Iterator[str]:
@@ -49,7 +50,7 @@ class GridEngine(Scheduler):
         yield "-w e"  # refuse a request that no queue can meet, which would otherwise wait for ever
         yield f"-l h_rt={seconds(request)}"
         yield f"-l {self.option(request, 'memory_resource')}={math.ceil(mebibytes(request) / slots)}M"
-        yield "-v MALLOC_ARENA_MAX=2"  # else each thread reserves 64 MiB of the address space
+        yield "-v MALLOC_ARENA_MAX=2,OPENBLAS_NUM_THREADS=1"  # else both reserve address space for every core
         if slots > 1:
             yield f"-pe {self.option(request, 'parallel_environment')} {slots}"
         if request.partition:
