@@ -14,6 +14,9 @@ COMMANDS = [
     "run",
     "demo",
     "config",
+    "status",
+    "cancel",
+    "doctor",
 ]
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from blockseg.engine.claims import holder, kill_holder
 from blockseg.engine.job_folder import JobFolder
 from blockseg.errors import StageError
-from blockseg.storage.files import read_json
+from blockseg.storage.files import read_json, write_json
 from blockseg.storage.tables import write_parcels, write_table
 from blockseg.targets import find_target
 from blockseg.targets.base import Busy, State, Target
@@ -31,9 +31,7 @@ class Deal:
 
 def deal(folder: JobFolder, units: np.ndarray, max_jobs: int, target: Target) -> Deal:
     folder.path.mkdir(parents=True, exist_ok=True)
-    results: dict[int, Any] = {}
-    for journal in folder.path.glob("*.journal"):
-        results |= folder.read_journal(int(journal.stem))[0]
+    results = folder.results()
     ledger = read_json(folder.ledger) or {"target": target.name, "ids": {}, "n_jobs": 0, "max_jobs": None}
     if ledger["target"] != target.name:
         stop_jobs(folder)
@@ -44,8 +42,7 @@ def deal(folder: JobFolder, units: np.ndarray, max_jobs: int, target: Target) ->
     if over := statuses.keys() - alive:
         patiently(lambda: target.cancel(over))  # a held job stays in the queue until it is removed
 
-    in_use = bool(live) or any(holder(path) is not None for path in folder.path.glob("*.claim"))
-    if in_use or ledger["max_jobs"] == max_jobs:
+    if live or folder.is_claimed() or ledger["max_jobs"] == max_jobs:
         shares = {index: set(folder.share(index).tolist()) - results.keys() for index in range(ledger["n_jobs"])}
         if len(results) + sum(map(len, shares.values())) >= len(units):
             return Deal(results, shares, live)
@@ -62,6 +59,7 @@ def stop_jobs(folder: JobFolder) -> None:
     """Cancel the folder's jobs and wait until none of them can write any more."""
     if (ledger := read_json(folder.ledger)) and ledger["ids"]:
         patiently(lambda: find_target(ledger["target"]).cancel(list(ledger["ids"].values())))
+        write_json(folder.ledger, ledger | {"ids": {}})  # jobs on their way out are not to be adopted
     deadline = time.monotonic() + _DYING_SECONDS
     for path in folder.path.glob("*.claim"):
         while (found := holder(path)) is not None:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from blockseg.engine.claims import holder
 from blockseg.storage.files import read_json
 from blockseg.storage.tables import Table
 
@@ -34,6 +35,15 @@ class JobFolder:
     def share(self, index: int) -> np.ndarray:
         """Return the units that were dealt to this job."""
         return Table(self.units_file).parcel(index, "units")[0]
+
+    def is_claimed(self) -> bool:
+        """Say whether any job is at work."""
+        return any(holder(path) is not None for path in self.path.glob("*.claim"))
+
+    def results(self) -> dict[int, Any]:
+        """Return the results of all finished units."""
+        journals = (self.read_journal(int(path.stem))[0] for path in self.path.glob("*.journal"))
+        return {unit: result for journal in journals for unit, result in journal.items()}
 
     def read_journal(self, index: int, position: int = 0) -> tuple[dict[int, Any], int]:
         """Return the results recorded from byte `position` on, and where to go on reading."""

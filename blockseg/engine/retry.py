@@ -1,6 +1,7 @@
 """Decides whether a failed job is worth another try, and what to tell the user if not."""
 
 from dataclasses import dataclass, field, replace
+from typing import Any, cast
 
 from blockseg.engine.resources import Resources
 from blockseg.targets.base import Cause, Request
@@ -18,6 +19,12 @@ class Failure:
     units: list[int] = field(default_factory=list)
     final: bool = False  # the job itself explained why it cannot work
     progressed: bool = False  # it finished some units first
+    maybe_at_limit: bool = False  # the scheduler would not have said so
+
+    @property
+    def limits(self) -> list[str]:
+        """The keys of the limits that the job may have hit."""
+        return [key for cause, key in _GROWING_KEY.items() if self.maybe_at_limit or cause is self.cause]
 
     @property
     def explains_itself(self) -> bool:
@@ -36,21 +43,31 @@ def next_request(failures: list[Failure], used: Request, current: Request, resou
         return None
     if last.cause is Cause.PYTHON_ERROR and any(earlier.message == last.message for earlier in failures[:-1]):
         return None
-    if key := _GROWING_KEY.get(last.cause):
-        larger = max(getattr(current, key), min(2 * getattr(used, key), getattr(resources, f"max_{key}")))
-        if larger > getattr(used, key):
-            return replace(current, **{key: larger})
-        return current if last.progressed and last.cause is Cause.TIME_LIMIT else None
-    return current
+    larger = {
+        key: max(getattr(current, key), min(2 * getattr(used, key), getattr(resources, f"max_{key}")))
+        for key in last.limits
+    }
+    if any(value > getattr(used, key) for key, value in larger.items()):
+        return replace(current, **cast(Any, larger))
+    at_ceiling = last.cause is Cause.OUT_OF_MEMORY or (last.cause is Cause.TIME_LIMIT and not last.progressed)
+    return None if at_ceiling else current
 
 
-def advice(cause: Cause, used: Request, files: dict[str, str]) -> str:
+def advice(failure: Failure, used: Request, files: dict[str, str]) -> str:
     """Return the next step after a failure for good. `files` holds the path of the config file for each key."""
-    if key := _GROWING_KEY.get(cause):
-        return f'Set "{key}" above {getattr(used, key):g} in {files[key]}, or use smaller blocks, and run again.'
-    if cause is Cause.DISK_FULL:
+    if failure.limits:
+        changes = " or ".join(f'"{key}" above {getattr(used, key):g} in {files[key]}' for key in failure.limits)
+        return f"Set {changes}, or use smaller blocks, and run again."
+    if failure.cause is Cause.DISK_FULL:
         return "Free some space or quota, and run again."
-    return "Run again to go on." if cause in (Cause.CANCELLED, *_NOT_THE_JOBS_FAULT) else "Mend this and run again."
+    if failure.cause is Cause.CANNOT_START:
+        places = " and ".join(dict.fromkeys(files[key] for key in ("mem_limit", "time_limit", "partition")))
+        return f"Check the request in {places} against the site's limits, and run again."
+    return (
+        "Run again to go on."
+        if failure.cause in (Cause.CANCELLED, *_NOT_THE_JOBS_FAULT)
+        else "Mend this and run again."
+    )
 
 
 def growth_advice(first: Request, last: Request, files: dict[str, str]) -> list[str]:

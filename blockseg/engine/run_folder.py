@@ -26,7 +26,7 @@ class RunFolder:
         self.path = Path(path)
         self.status = self.path / "status.json"
         self.driver_claim = self.path / "driver.claim"
-        self.cancel_request = self.path / "cancel"
+        self.cancel_request = self.path / "cancel.claim"
         self.scratch = self.path / "scratch"
 
     def receipt(self, key: str) -> Path:

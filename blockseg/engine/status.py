@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any
 
@@ -16,8 +17,9 @@ watcher: ContextVar[Callable[[dict[str, Any]], None] | None] = ContextVar("watch
 
 def publish_status(folder: RunFolder, stage: dict[str, Any]) -> None:
     """Record the state of one stage, which becomes the last in the list."""
-    stages = [entry for entry in (read_json(folder.status) or {}).get("stages", []) if entry["key"] != stage["key"]]
-    status = {"format": FORMAT, "updated": time.time(), "driver": this_process(), "stages": [*stages, stage]}
-    write_json(folder.status, status)
+    with suppress(OSError):  # no run should fail over its own report
+        stages = [entry for entry in (read_json(folder.status) or {}).get("stages", []) if entry["key"] != stage["key"]]
+        status = {"format": FORMAT, "updated": time.time(), "driver": this_process(), "stages": [*stages, stage]}
+        write_json(folder.status, status)
     if show := watcher.get():
         show(stage)

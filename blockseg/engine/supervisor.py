@@ -1,6 +1,8 @@
 """The one loop that submits, watches and retries jobs, whatever the target."""
 
+import errno
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -9,17 +11,17 @@ import numpy as np
 
 from blockseg.engine.claims import holder, kill_holder
 from blockseg.engine.dealing import deal
+from blockseg.engine.interrupts import deferring_ctrl_c
 from blockseg.engine.job_folder import JobFolder
 from blockseg.engine.resources import Resources
 from blockseg.engine.retry import Failure, advice, growth_advice, next_request
 from blockseg.engine.run_folder import RunFolder
-from blockseg.engine.status import publish_status
+from blockseg.engine.status import log, publish_status
 from blockseg.engine.tracking import TrackedJob, shelve_logs
 from blockseg.errors import StageError
 from blockseg.storage.files import read_json, write_json
-from blockseg.targets.base import Batch, Busy, Refused, State, Target
+from blockseg.targets.base import Batch, Busy, Cause, Refused, Request, State, Target
 
-_ACTIVE = ("queued", "running")
 _LONGEST_NAP = 1.0
 
 
@@ -37,6 +39,10 @@ class Work:
     config_files: dict[str, str]
     grace_period: float
     preloadable: bool
+
+
+class Cancelled(StageError):
+    """`blockseg cancel` stopped the run."""
 
 
 def explain_refusal(refusal: Refused, label: str, config_files: dict[str, str]) -> StageError:
@@ -63,43 +69,48 @@ class Supervisor:
             elif not job.pending:
                 job.state, job.receipt = "done", read_json(self.folder.receipt(job.index)) or {}
         self.started, self.done_before = time.time(), len(self.results)
+        self._resources, self._accepted = work.resources, self.batch.request
         self._interval, self._next_call, self._next_report, self._waiting_for = target.poll_seconds[0], 0.0, 0.0, ""
 
     def run(self) -> dict[int, Any]:
         """Return the result of every unit, or raise."""
-        self.run_folder.cancel_request.unlink(missing_ok=True)
-        self._write_job_files()
-        self._save_ledger()
-        self._log(f"{len(self.work.units) - self.done_before} of {len(self.work.units)} {self.work.unit_name}s to do")
-        for job in self.jobs:
-            if job.state in _ACTIVE:
-                self._log(f"job {job.index} adopted: {job.id or 'it is running'}")
         try:
+            self._start()
             while self._step():
                 pass
+            self._save_ledger()
         except BaseException as error:
             self._cancel()
             self._log(f"stopped: {error!r}")
-            with suppress(OSError):
-                self._report("failed" if isinstance(error, Exception) else "cancelled")
+            self._report("cancelled" if isinstance(error, KeyboardInterrupt | Cancelled) else "failed")
+            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise StageError(
+                    f"{self.work.label}: {Cause.DISK_FULL}: nothing can be written to {self.run_folder.path}. "
+                    "Free some space or quota, and run again; finished work is kept."
+                ) from None
             raise
         if failed := [job for job in self.jobs if job.state == "failed"]:
             self._report("failed")
             self._log(message := self._describe_failure(failed))
             raise StageError(message)
-        self._save_ledger()
         self._log("all jobs finished")
         self._report("done")
         return dict(sorted(self.results.items()))
 
+    def _start(self) -> None:
+        self._write_job_files()
+        self._save_ledger()
+        self._log(f"{len(self.work.units) - self.done_before} of {len(self.work.units)} {self.work.unit_name}s to do")
+        self._log(*(f"job {job.index} adopted: {job.id or 'it is running'}" for job in self.jobs if job.active))
+
     def _step(self) -> bool:
-        began = time.monotonic()
-        if self.run_folder.cancel_request.exists():
-            raise StageError(f"{self.work.label}: cancelled. Run again to go on; finished work is kept.")
-        if began >= self._next_call:
+        if holder(self.run_folder.cancel_request) is not None:
+            raise Cancelled(f"{self.work.label}: cancelled. Run again to go on; finished work is kept.")
+        if time.monotonic() >= self._next_call:
             self._call_scheduler()
+        began = time.monotonic()
         for job in self.jobs:
-            if job.state in _ACTIVE:
+            if job.active:
                 self._inspect(job)
         if all(job.state in ("done", "failed") for job in self.jobs):
             if self.target.shares_host and self._any_still_exiting():
@@ -110,9 +121,7 @@ class Supervisor:
             self._report("running")
             self._next_report = began + 0.5
         # Never spend more than a fifth of the time on looking, however many jobs there are.
-        time.sleep(
-            min(max(self._interval / 2, 4 * (time.monotonic() - began)), _LONGEST_NAP * (1 + len(self.jobs) / 200))
-        )
+        time.sleep(max(min(self._interval / 4, _LONGEST_NAP), 4 * (time.monotonic() - began)))
         return True
 
     def _any_still_exiting(self) -> bool:
@@ -123,7 +132,7 @@ class Supervisor:
         shortest, longest = self.target.poll_seconds
         self._interval = min(1.3 * self._interval, longest)
         try:
-            if watched := {job.id: job for job in self.jobs if job.state in _ACTIVE and job.id}:
+            if watched := {job.id: job for job in self.jobs if job.active and job.id}:
                 statuses = self.target.poll(list(watched))
                 for job_id, job in watched.items():
                     job.status = statuses.get(job_id)
@@ -136,7 +145,9 @@ class Supervisor:
                 self._log(f"waiting for the scheduler: {error}")
             self._waiting_for = str(error)
         except Refused as refusal:
-            raise explain_refusal(refusal, self.work.label, self.work.config_files) from None
+            if self.batch.request == self._accepted:
+                raise explain_refusal(refusal, self.work.label, self.work.config_files) from None
+            self._stop_growing(refusal)
         self._next_call = time.monotonic() + self._interval
 
     def _submit(self, waiting: list[TrackedJob]) -> None:
@@ -146,17 +157,38 @@ class Supervisor:
             shelve_logs(self.target, self.batch, job.index)
             if job.id and self.target.resume(job.id, self.batch):
                 job.submitted(job.id, self.batch.request)
+                self._save_ledger()
             else:
                 fresh.append(job)
-        if replaced := [job.id for job in fresh if job.id and job.status and not job.receipt]:
+        if replaced := [str(job.id) for job in fresh if job.may_be_held]:
             self.target.cancel(replaced)
-        for ids in self.target.submit(self.batch, [job.index for job in fresh]) if fresh else ():
+        groups = self.target.submit(self.batch, [job.index for job in fresh]) if fresh else iter(())
+        while self._submit_next(groups):
+            self._accepted = self.batch.request
+
+    def _submit_next(self, groups: Iterator[dict[int, str]]) -> bool:
+        with deferring_ctrl_c():  # a job whose id got lost could not be cancelled
+            ids = next(groups, None)
+            if ids is None:
+                return False
             for index, job_id in ids.items():
                 self.jobs[index].submitted(job_id, self.batch.request)
             self._save_ledger()
-            self._log(
-                *(f"job {index} is {job_id}; to run it again:\n{self._command(index)}" for index, job_id in ids.items())
-            )
+        self._log(*(f"job {i} is {job_id}; to run it again:\n{self._command(i)}" for i, job_id in ids.items()))
+        return True
+
+    def _stop_growing(self, refusal: Refused) -> None:
+        """The site's limit is below the ceiling of retries. Go on with what it takes, and let other jobs finish."""
+        asked, accepted = self.batch.request, self._accepted
+        note = f"A retry with {asked.mem_limit:g} GB for {asked.time_limit:g} min was refused: {refusal}"
+        grown = [key for key in ("mem_limit", "time_limit") if getattr(asked, key) > getattr(accepted, key)]
+        self._resources = replace(self._resources, **{f"max_{key}": getattr(accepted, key) for key in grown})
+        self._request(accepted)
+        self._log(note)
+        for job in self.jobs:
+            if job.state == "waiting" and job.failures:
+                job.failures[-1] = replace(job.failures[-1], message=f"{job.failures[-1].message}\n{note}")
+                self._retry_or_give_up(job)
 
     def _inspect(self, job: TrackedJob) -> None:
         # In this order, a job that ends meanwhile is never taken for one that died.
@@ -176,6 +208,8 @@ class Supervisor:
             self._fail(job, job.reported_failure())
         elif scheduled is not State.ENDED:
             job.state, job.silent_since = scheduled.value, None
+        elif not job.id:  # pasted by hand, or cancelled by an earlier run
+            job.state = "waiting"
         else:
             job.silent_since = job.silent_since or time.monotonic()
             failure = job.silent_failure(self.target, self.batch)
@@ -185,25 +219,37 @@ class Supervisor:
 
     def _fail(self, job: TrackedJob, failure: Failure) -> None:
         job.failures.append(failure)
-        request = next_request(job.failures, job.request, self.batch.request, self.work.resources)
         self._log(f"job {job.index} failed: {failure.cause}. {failure.message}")
+        self._retry_or_give_up(job)
+
+    def _retry_or_give_up(self, job: TrackedJob) -> None:
+        request = next_request(job.failures, job.request, self.batch.request, self._resources)
         job.state = "waiting" if request else "failed"
-        if request and request != self.batch.request:
+        if request:
+            self._request(request)
+        elif job.may_be_held:
+            with suppress(Busy):
+                self.target.cancel([str(job.id)])
+
+    def _request(self, request: Request) -> None:
+        if request != self.batch.request:
             self.batch = replace(self.batch, request=request)
             self._write_job_files()
-        if not request and job.id and job.status and not job.receipt:
-            with suppress(Busy):
-                self.target.cancel([job.id])
 
     def _cancel(self) -> None:
-        unfinished = [job for job in self.jobs if job.state in (*_ACTIVE, "waiting")]
-        if ids := [job.id for job in unfinished if job.id]:
-            with suppress(Busy):
+        unfinished = [job for job in self.jobs if job.active or job.state == "waiting"]
+        try:
+            if ids := [job.id for job in unfinished if job.id]:
                 self.target.cancel(ids)
+        except (Busy, Refused) as error:
+            log.warning("Jobs are left in the queue (%s). Run `blockseg cancel %s` later.", error, self.run_folder.path)
+            return
         for job in unfinished:
             job.state = "cancelled"
             if self.target.shares_host:
                 kill_holder(self.folder.claim(job.index))
+        with suppress(OSError):
+            self._save_ledger()
 
     def _write_job_files(self) -> None:
         write_json(self.folder.job_file, self.work.spec | {"request": asdict(self.batch.request)})
@@ -213,7 +259,7 @@ class Supervisor:
             raise explain_refusal(refusal, self.work.label, self.work.config_files) from None
 
     def _save_ledger(self) -> None:
-        ids = {job.index: job.id for job in self.jobs if job.id and job.state in _ACTIVE}
+        ids = {job.index: job.id for job in self.jobs if job.id and job.active}
         ledger = {"target": self.target.name, "max_jobs": self.work.max_jobs, "n_jobs": len(self.jobs), "ids": ids}
         write_json(self.folder.ledger, ledger)
 
@@ -222,8 +268,8 @@ class Supervisor:
 
     def _log(self, *messages: str) -> None:
         stamp = time.strftime("%Y-%m-%d %H:%M:%S")
-        with suppress(OSError), self.run_folder.log(self.work.label).open("a", encoding="utf-8") as log:
-            log.writelines(f"{stamp} {message}\n" for message in messages)
+        with suppress(OSError), self.run_folder.log(self.work.label).open("a", encoding="utf-8") as file:
+            file.writelines(f"{stamp} {message}\n" for message in messages)
 
     def _describe_failure(self, failed: list[TrackedJob]) -> str:
         job, failure, noun = failed[0], failed[0].failures[-1], self.work.unit_name
@@ -232,8 +278,10 @@ class Supervisor:
         lines = [
             f"{self.work.label}: {len(self.work.units) - len(self.results)} of {len(self.work.units)} {noun}s "
             f"unfinished; job {job.index} failed{place}{'' if failure.final else f' ({failure.cause})'}{others}.",
-            failure.traceback.rstrip() or failure.message,
-            f"{advice(failure.cause, job.request, self.work.config_files)} Finished {noun}s are kept.",
+            failure.traceback.rstrip()
+            if failure.cause is Cause.PYTHON_ERROR and failure.traceback
+            else failure.message,
+            f"{advice(failure, job.request, self.work.config_files)} Finished {noun}s are kept.",
             f"Log: {self.batch.error_log(job.index)}",
             f"To run only this job: {self._command(job.index)}",
         ]
@@ -256,14 +304,6 @@ class Supervisor:
             "mem_limit": self.batch.request.mem_limit,
             "time_limit": self.batch.request.time_limit,
             "advice": growth_advice(self.work.resources.request, self.batch.request, self.work.config_files),
-            "jobs": [self._job_status(job) for job in self.jobs],
+            "jobs": [job.describe(self.target, self.batch) for job in self.jobs],
         }
         publish_status(self.run_folder, stage)
-
-    def _job_status(self, job: TrackedJob) -> dict[str, Any]:
-        status: dict[str, Any] = {"index": job.index, "id": job.id, "state": job.state}
-        status |= {key: job.receipt[key] for key in ("host", "started", "ended", "peak_memory") if key in job.receipt}
-        if job.failures:
-            status["failures"] = [{"cause": failure.cause, "message": failure.message} for failure in job.failures]
-            status |= {"log": str(self.batch.error_log(job.index)), "command": self._command(job.index)}
-        return status

@@ -26,6 +26,15 @@ class TrackedJob:
     receipt: dict[str, Any] = field(default_factory=dict)
     failures: list[Failure] = field(default_factory=list)
 
+    @property
+    def active(self) -> bool:
+        return self.state in ("queued", "running")
+
+    @property
+    def may_be_held(self) -> bool:
+        """Some schedulers keep a failed job in the queue until it is removed."""
+        return bool(self.id and self.status and not self.receipt)
+
     def submitted(self, job_id: str, request: Request) -> None:
         self.id, self.request, self.state, self.status = job_id, request, "queued", Status(State.QUEUED)
         self.progressed, self.silent_since = False, None
@@ -51,7 +60,19 @@ class TrackedJob:
             return Failure(Cause.OUT_OF_MEMORY, last_line, progressed=self.progressed)
         if (start := errors.rfind("Traceback (most recent call last)")) >= 0:
             return Failure(Cause.PYTHON_ERROR, last_line, errors[start:])
-        return Failure(Cause.NO_OUTPUT, "; ".join(filter(None, [status.detail, last_line])), progressed=self.progressed)
+        message = "; ".join(filter(None, [status.detail, last_line]))
+        return Failure(Cause.NO_OUTPUT, message, progressed=self.progressed, maybe_at_limit=not target.names_kills)
+
+    def describe(self, target: Target, batch: Batch) -> dict[str, Any]:
+        """Return the job's entry in status.json."""
+        entry: dict[str, Any] = {"index": self.index, "id": self.id, "state": self.state}
+        entry |= {key: self.receipt[key] for key in ("host", "started", "ended", "peak_memory") if key in self.receipt}
+        if self.state == "queued" and self.status and self.status.detail:
+            entry["reason"] = self.status.detail
+        if self.failures:
+            entry["failures"] = [{"cause": failure.cause, "message": failure.message} for failure in self.failures]
+            entry |= {"log": str(batch.error_log(self.index)), "command": target.command(batch, self.index)}
+        return entry
 
 
 def shelve_logs(target: Target, batch: Batch, index: int) -> None:

@@ -22,6 +22,7 @@ class LoadLeveler(Scheduler):
     reply = r'The job "(?P<id>[^"]+)" has been submitted'
     job_id = "{id}.0"
     array_size = 1
+    names_kills = False
     without_effect = ("qos",)
     busy = r"cannot connect|unable to (connect|contact)|timed out"
     blame: ClassVar = {

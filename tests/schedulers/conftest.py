@@ -7,6 +7,7 @@ import pytest
 
 from tests.schedulers.jobs import prepare_batch
 from tests.schedulers.site import Site, site_parameters
+from tests.schedulers.toy import Run
 
 
 @pytest.fixture(scope="module", params=site_parameters())
@@ -28,3 +29,10 @@ def site(running_site, monkeypatch):
 def prepare(site, tmp_path):
     """Write the script of a batch that runs a few lines of Python."""
     return lambda code, *args, folder="run", **request: prepare_batch(site, tmp_path / folder, code, *args, **request)
+
+
+@pytest.fixture
+def run(site, project):
+    yield Run(project, site)
+    for flag in project.root.glob("hang_*"):
+        flag.unlink()
