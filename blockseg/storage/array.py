@@ -23,7 +23,7 @@ MAX_VOXELS = 2**56
 MAX_CHUNK_BYTES = 2**31
 
 # What `identity` reads: all of a small array, else a few windows in each of a sample of chunks.
-SMALL_BYTES, SMALL_CHUNKS = 2**25, 1024
+SMALL_BYTES, SMALL_CHUNKS = 2**25, 4096
 SAMPLED_CHUNKS, WINDOWS, WINDOW_BYTES = 128, 3, 2048
 
 
@@ -109,7 +109,11 @@ class Array(ABC):
 
     @property
     def is_small(self) -> bool:
-        return math.prod(self.shape) * self.dtype.itemsize <= SMALL_BYTES and math.prod(self.grid) <= SMALL_CHUNKS
+        return math.prod(self.shape) * self.dtype.itemsize <= SMALL_BYTES
+
+    @property
+    def sampled_chunks(self) -> int:
+        return SMALL_CHUNKS if self.is_small else SAMPLED_CHUNKS
 
     def chunk_box(self, index: Index) -> Box:
         return tuple(

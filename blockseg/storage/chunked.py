@@ -5,16 +5,15 @@ import math
 import re
 import threading
 from abc import abstractmethod
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 import numpy as np
 
 from blockseg.errors import DataError
 from blockseg.storage.array import (
     MAX_CHUNK_BYTES,
-    SAMPLED_CHUNKS,
-    SMALL_CHUNKS,
     Array,
     Box,
     Index,
@@ -26,50 +25,75 @@ from blockseg.storage.array import (
 from blockseg.storage.nodes import Node
 
 CHUNK_NAME = re.compile(r"(c[./])?\d+([./]\d+)*")
-SAMPLED_REMOTE_CHUNKS = 8
+SAMPLED_REMOTE_CHUNKS, REQUESTS_IN_FLIGHT = 16, 8
+T = TypeVar("T")
 
 
 class FolderArray(Array):
     node: Node
     layout: dict[str, Any]
     """The format's own metadata, without the user's attributes."""
+    _rewrite = threading.Lock()
 
     @abstractmethod
     def chunk_name(self, index: Index) -> str: ...
+
+    @abstractmethod
+    def _encode(self, chunk: np.ndarray) -> bytes: ...
 
     def chunk_names(self) -> Iterator[str]:
         """The chunks that exist."""
         return filter(CHUNK_NAME.fullmatch, self.node.files())
 
     def holds_data(self) -> bool:
-        return any(self.chunk_names())
+        return self.location.path.startswith("http") or any(self.chunk_names())  # a web server lists nothing
+
+    def _each(self, work: Callable[..., T], calls: Iterable[tuple]) -> list[T]:
+        """Make the calls; several at a time where they mostly wait for the network."""
+        if not self.location.is_remote:
+            return [work(*arguments) for arguments in calls]
+        with ThreadPoolExecutor(REQUESTS_IN_FLIGHT) as pool:
+            return list(pool.map(lambda arguments: work(*arguments), calls))
 
     def _sample(self) -> Iterator[bytes]:
         yield json.dumps(self.layout, sort_keys=True).encode()
-        count = SAMPLED_REMOTE_CHUNKS if self.location.is_remote else SMALL_CHUNKS if self.is_small else SAMPLED_CHUNKS
-        names = [self.chunk_name(index) for index in spread_indices(self.grid, count)]
-        samples = {name: self.node.sample(name, whole=self.is_small) for name in names}
+        count = SAMPLED_REMOTE_CHUNKS if self.location.is_remote else self.sampled_chunks
+
+        def sample(name: str) -> bytes:
+            content = self.node.sample(name, whole=self.is_small)
+            return b"" if content is None else name.encode() + content
+
+        samples = self._each(sample, ((self.chunk_name(index),) for index in spread_indices(self.grid, count)))
         # Listing a full volume is slow, and probing a nearly empty one finds nothing.
-        if math.prod(self.grid) > count and sum(map(bool, samples.values())) < count // 8:
-            listed = spread(sorted(self.chunk_names()), count)
-            samples |= {name: self.node.sample(name, whole=self.is_small) for name in listed}
-        for name, sample in samples.items():
-            if sample is not None:
-                yield name.encode()
-                yield sample
+        if math.prod(self.grid) > count and sum(map(bool, samples)) < count // 8:
+            samples += self._each(sample, ((name,) for name in spread(sorted(self.chunk_names()), count)))
+        yield from samples
+
+    def _write(self, box: Box, data: np.ndarray) -> None:
+        def write(index: Index, in_chunk: Box, in_box: Box) -> None:
+            if box_shape(in_chunk) == box_shape(self.chunk_box(index)):
+                self.node.write(self.chunk_name(index), self._encode(data[in_box]))
+                return
+            with self._rewrite:
+                chunk = self._read(self.chunk_box(index))
+                chunk[in_chunk] = data[in_box]
+                self.node.write(self.chunk_name(index), self._encode(chunk))
+
+        self._check_chunk_size()
+        self._each(write, chunks_in(box, self.chunks))
+
+    def _check_chunk_size(self) -> None:
+        if math.prod(self.chunks) * self.dtype.itemsize > MAX_CHUNK_BYTES:
+            raise DataError(f"{self.location} has chunks of {self.chunks}, above the limit of 2 GiB. Use smaller ones.")
 
 
 class CodedArray(FolderArray):
-    """A folder array whose chunks are coded here, which is several times faster than the libraries are on labels."""
+    """A folder array that is coded here, which for labels is several times faster than the libraries are."""
 
     fill_value: Any = 0
-    _rewrite = threading.Lock()
 
     @abstractmethod
     def _decode(self, content: bytes) -> np.ndarray: ...
-
-    @abstractmethod
-    def _encode(self, chunk: np.ndarray) -> bytes: ...
 
     def read_chunk(self, index: Index) -> np.ndarray | None:
         """The part of a chunk that lies inside the array, in the stored byte order. None if it is absent."""
@@ -93,22 +117,10 @@ class CodedArray(FolderArray):
 
     def _read(self, box: Box) -> np.ndarray:
         data = np.empty(box_shape(box), self.dtype)
-        for index, in_chunk, in_box in chunks_in(box, self.chunks):
+
+        def read(index: Index, in_chunk: Box, in_box: Box) -> None:
             chunk = self.read_chunk(index)
             data[in_box] = self.fill_value if chunk is None else chunk[in_chunk]
+
+        self._each(read, chunks_in(box, self.chunks))
         return data
-
-    def _write(self, box: Box, data: np.ndarray) -> None:
-        self._check_chunk_size()
-        for index, in_chunk, in_box in chunks_in(box, self.chunks):
-            if box_shape(in_chunk) == box_shape(self.chunk_box(index)):
-                self.node.write(self.chunk_name(index), self._encode(data[in_box]))
-                continue
-            with self._rewrite:
-                chunk = self._read(self.chunk_box(index))
-                chunk[in_chunk] = data[in_box]
-                self.node.write(self.chunk_name(index), self._encode(chunk))
-
-    def _check_chunk_size(self) -> None:
-        if math.prod(self.chunks) * self.dtype.itemsize > MAX_CHUNK_BYTES:
-            raise DataError(f"{self.location} has chunks of {self.chunks}, above the limit of 2 GiB. Use smaller ones.")

@@ -15,9 +15,10 @@ from blockseg.storage.array import check_shape
 from blockseg.storage.datasets import check_key, format_of, handler, open_array
 from blockseg.storage.geometry import BARE_AXES, geometry_attrs, read_geometry
 from blockseg.storage.location import Location
+from blockseg.storage.nodes import open_node
 from blockseg.storage.volume import Volume
 
-MAX_TIFF_BYTES = 2**32
+MAX_TIFF_BYTES, MAX_TIFF_SIDE = 2**32, 8192
 
 
 def check_destination(location: Location, shape: Sequence[int], dtype: DTypeLike) -> None:
@@ -30,36 +31,29 @@ def check_destination(location: Location, shape: Sequence[int], dtype: DTypeLike
     if kind in ("mrc", "slices") or (kind == "folders" and folders.format_of(location) is None):
         raise DataError(f"Cannot write {location}: the container's name should end in .n5, .zarr, .h5 or .tif.")
     if kind == "tiff":
-        _check_tiff(location, math.prod(shape) * dtype.itemsize)
+        _check_tiff(location, shape, dtype)
     else:
         check_key(location)
         handler(location).check_place(location)
     if kind == "folders":
         folders.check_dtype(location, dtype)
-    if not location.is_remote:
-        _check_permission(
-            Path(str(location)) if kind == "folders" else Path(location.path).resolve(), kind == "folders"
-        )
+        open_node(location).check_writable()
+        return
+    file = Path(location.path).resolve()
+    open_node(Location(str(file.parent))).check_writable()  # for the draft
+    if file.exists() and not os.access(file, os.W_OK):
+        raise DataError(f"Cannot write {location}: the file is read-only. Choose another place.")
 
 
-def _check_tiff(location: Location, size: int) -> None:
+def _check_tiff(location: Location, shape: Sequence[int], dtype: np.dtype) -> None:
     if location.key:
         raise DataError(f"A TIFF file takes no key, so {location} cannot be written. Write to {location.path}.")
-    if size > MAX_TIFF_BYTES:
+    if math.prod(shape) * dtype.itemsize > MAX_TIFF_BYTES or math.prod(shape[-2:]) > MAX_TIFF_SIDE**2:
         raise DataError(
-            f"{location} would hold {size / 2**30:.1f} GiB of voxels; TIFF output is limited to "
-            f"{MAX_TIFF_BYTES // 2**30} GiB. Write to .zarr, .n5 or .h5."
+            f"{location} would hold {dtype} of shape {tuple(shape)}. TIFF output is limited to "
+            f"{MAX_TIFF_BYTES // 2**30} GiB and to slices of {MAX_TIFF_SIDE} × {MAX_TIFF_SIDE} pixels. "
+            "Write to .zarr, .n5 or .h5."
         )
-
-
-def _check_permission(path: Path, is_folder: bool) -> None:
-    if not is_folder and os.access(path, os.F_OK) and not os.access(path, os.W_OK):
-        raise DataError(f"Cannot write {path}: the file is read-only. Choose another place.")
-    folder = next(above for above in [path, *path.parents][0 if is_folder else 1 :] if os.access(above, os.F_OK))
-    if not folder.is_dir():
-        raise DataError(f"Cannot write {path}: {folder} is a file. Choose another place.")
-    if not os.access(folder, os.W_OK | os.X_OK):
-        raise DataError(f"Cannot write {path}: the folder {folder} is not writable. Choose another place.")
 
 
 def publish(staged: Location, destination: Location, attrs: dict[str, Any]) -> None:

@@ -80,9 +80,11 @@ def group_attrs(location: Location) -> dict[str, Any]:
 
 
 def update_group_attrs(location: Location, attrs: dict[str, Any]) -> None:
-    """Add attributes to an existing group."""
+    """Add attributes to a group, which is created if need be."""
+    kind = format_of(location) or "n5"
+    _require_group(location, kind)
     node, attrs = open_node(location), group_attrs(location) | attrs
-    match format_of(location):
+    match kind:
         case "zarr3":
             node.write_json("zarr.json", GROUPS["zarr3"][1] | {"attributes": attrs})
         case "zarr2":
@@ -137,17 +139,19 @@ def check_dtype(location: Location, dtype: np.dtype) -> None:
         raise DataError(f"N5 has no {dtype} type, so {location} cannot be written. Use Zarr or HDF5.")
 
 
+def _require_group(location: Location, kind: str) -> None:
+    if location.key:
+        _require_group(location.parent, kind)
+    node, (file, content) = open_node(location), GROUPS[kind]
+    if (kind != "n5" or not location.key) and node.read(file) is None:  # in N5 any folder is a group
+        node.write_json(file, content)
+
+
 def create(location: Location, shape: Index, dtype: np.dtype, chunks: Index, scratch: bool) -> None:
     kind = format_of(location) or "n5"
     check_dtype(location, dtype)
     check_place(location)
-    file, content = GROUPS[kind]
-    group = location
-    while group.key:
-        group = group.parent
-        node = open_node(group)
-        if (kind != "n5" or not group.key) and node.read(file) is None:
-            node.write_json(file, content)
+    _require_group(location.parent, kind)
     node = open_node(location)
     if any(node.files()):  # an empty group
         node.clear()

@@ -97,13 +97,13 @@ def _claims(array: Array) -> Iterator[_Claim]:
         return values[::-1] if array.lists_x_first and isinstance(values, list) else values
 
     yield _Claim(stored_order(attrs.get("axes")))
-    # A pyramid's group holds the size at full resolution, and each level its factors.
+    # A level with factors gives the size at full resolution, or leaves that to its group.
     factors = attrs.get("downsamplingFactors")
     for source in [attrs, group] if factors or group.get("multiScale") else [attrs]:
         sizes, units = source.get("resolution", source.get("voxel_size")), source.get("units", source.get("unit"))
         if pixel := source.get("pixelResolution"):
             sizes, units = (pixel["dimensions"], pixel.get("unit")) if isinstance(pixel, dict) else (pixel, units)
-        if factors and isinstance(sizes, list) and (pixel or source is group):
+        if factors and isinstance(sizes, list):
             sizes = [size * factor for size, factor in zip(sizes, factors, strict=False)]
         if pixel and isinstance(sizes, list):  # x first in every format
             yield _Claim(None, sizes[::-1], units)

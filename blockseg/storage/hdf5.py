@@ -16,7 +16,6 @@ import numpy as np
 from blockseg.errors import DataError
 from blockseg.storage.array import (
     SAMPLED_CHUNKS,
-    SMALL_CHUNKS,
     WINDOWS,
     Array,
     Box,
@@ -98,16 +97,14 @@ class Hdf5Array(Array):
                     yield repr(chunk.chunk_offset).encode()
                     yield sample_file(path, whole=whole, start=chunk.byte_offset, size=chunk.size)
             elif (start := dataset.id.get_offset()) is not None and (size := dataset.id.get_storage_size()):
-                yield sample_file(
-                    path, whole=dataset.nbytes <= 2**25, start=start, size=size, windows=WINDOWS * SAMPLED_CHUNKS
-                )
+                yield sample_file(path, whole=whole, start=start, size=size, windows=WINDOWS * SAMPLED_CHUNKS)
             else:  # virtual, compact, external or never written
-                for index in spread_indices(self.grid, SMALL_CHUNKS if whole else SAMPLED_CHUNKS // 8):
+                for index in spread_indices(self.grid, self.sampled_chunks if whole else SAMPLED_CHUNKS // 8):
                     yield dataset[self.chunk_box(index)].tobytes()
 
     def _sampled_chunks(self, dataset: h5py.Dataset) -> list[Any]:
         # Looking up one chunk walks the whole index, so walk it once.
-        count = SMALL_CHUNKS if self.is_small else SAMPLED_CHUNKS
+        count = self.sampled_chunks
         wanted = set(spread(range(dataset.id.get_num_chunks()), count))
         numbers, chunks = iter(range(math.prod(self.grid))), []
         dataset.id.chunk_iter(lambda chunk: chunks.append(chunk) if next(numbers) in wanted else None)

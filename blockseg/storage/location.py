@@ -3,6 +3,9 @@
 import os
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
+from urllib.parse import urlsplit
+
+from blockseg.errors import DataError
 
 FOLDER_FORMATS = {".n5": "n5", ".zarr": "zarr", ".zr": "zarr"}
 FILE_FORMATS = {
@@ -45,7 +48,7 @@ class Location(NamedTuple):
     def absolute(self) -> "Location":
         """The same place, in a form that means the same from any folder."""
         path = os.fspath(self.path)
-        path = path.rstrip("/") if self.is_remote else os.path.abspath(Path(path).expanduser())  # noqa: PTH100
+        path = _checked_url(path) if self.is_remote else os.path.abspath(os.path.expanduser(path))  # noqa: PTH100, PTH111
         return Location(path, "/".join(part for part in self.key.split("/") if part not in ("", ".")))
 
     def child(self, name: str) -> "Location":
@@ -63,3 +66,16 @@ class Location(NamedTuple):
     @property
     def suffix(self) -> str:
         return PurePosixPath(self.path).suffix.lower()
+
+
+def _checked_url(url: str) -> str:
+    parts = urlsplit(url)
+    if "@" in parts.netloc or parts.query:
+        # Locations go into job files and logs, so this message leaves out the secret parts too.
+        raise DataError(
+            f"The {parts.scheme}:// address holds a password or a query, which would end up in job files. "
+            "Give the plain address; credentials for s3:// and gs:// come from the environment."
+        )
+    if not url.startswith(("s3://", "gs://", "https://", "http://")) or not parts.netloc:
+        raise DataError(f"Cannot use {url}: give a path, s3://bucket/..., gs://bucket/... or https://host/...")
+    return url.rstrip("/")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import uuid
 from abc import ABC, abstractmethod
@@ -13,7 +14,7 @@ from blockseg.errors import DataError
 from blockseg.storage.array import sample_file
 from blockseg.storage.location import Location
 
-DRAFT_SUFFIX = ".__lock"  # tensorstore's, so that one rule covers the drafts that either writer leaves when killed
+DRAFT_SUFFIX = ".__lock"  # as in tensorstore, so that one rule covers what either leaves when it is killed
 
 
 class Node(ABC):
@@ -45,6 +46,9 @@ class Node(ABC):
     @abstractmethod
     def clear(self) -> None:
         """Delete everything, the metadata last, so that an interrupted call can be repeated."""
+
+    @abstractmethod
+    def check_writable(self) -> None: ...
 
     @abstractmethod
     def tensorstore_spec(self) -> dict[str, Any]: ...
@@ -115,9 +119,25 @@ class LocalNode(Node):
         if not self.folder.is_symlink():
             self.folder.rmdir()
 
+    def check_writable(self) -> None:
+        folder = next(above for above in [self.folder, *self.folder.parents] if os.access(above, os.F_OK))
+        if not folder.is_dir():
+            raise DataError(f"Cannot write in {self.folder}: {folder} is a file. Choose another place.")
+        if not os.access(folder, os.W_OK | os.X_OK):
+            raise DataError(f"Cannot write in {self.folder}: {folder} is not writable. Choose another place.")
+
     def tensorstore_spec(self) -> dict[str, Any]:
         return {"driver": "file", "path": f"{self.folder}/"}
 
 
+def brief(error: Exception) -> str:
+    """A tensorstore error without its payloads, which hold source lines, the spec and the server's reply."""
+    return re.split(r" \[[\w. ]+='", str(error))[0]
+
+
 def open_node(location: Location) -> Node:
+    if location.is_remote:
+        from blockseg.storage.remote import RemoteNode
+
+        return RemoteNode(location)
     return LocalNode(location)

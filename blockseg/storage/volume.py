@@ -1,5 +1,6 @@
 """Datasets seen as z, y, x volumes with channels, whatever order their axes are stored in."""
 
+import copy
 import math
 from collections.abc import Sequence
 
@@ -43,6 +44,17 @@ class Volume:
 
     def __repr__(self) -> str:
         return f"<Volume {self.location} {self.shape} {self.dtype}>"
+
+    def coarser(self, scale: Sequence[int]) -> "Volume":
+        """The form that this volume has once it is downscaled. It serves as `like` and cannot be read."""
+        form = copy.copy(self)
+        del form.array
+        z, y, x = (-(-side // factor) for side, factor in zip(self.shape, scale, strict=True))
+        form.shape = (z, y, x)
+        if self.voxel_size:
+            depth, height, width = (size * factor for size, factor in zip(self.voxel_size, scale, strict=True))
+            form.voxel_size = (depth, height, width)
+        return form
 
     def read(self, box: Box) -> np.ndarray:
         if self.n_channels > 1:

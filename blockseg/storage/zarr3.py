@@ -1,8 +1,5 @@
 """Zarr 3 arrays, sharded or not, through tensorstore."""
 
-import errno
-import os
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -12,29 +9,27 @@ import numpy as np
 from blockseg.errors import DataError
 from blockseg.storage.array import Box, Index
 from blockseg.storage.chunked import FolderArray
-from blockseg.storage.nodes import Node
+from blockseg.storage.nodes import Node, brief
 
-CONTEXT = {"data_copy_concurrency": {"limit": 1}, "file_io_concurrency": {"limit": 1}, "file_io_sync": False}
+CONTEXT = {"data_copy_concurrency": {"limit": 1}, "file_io_concurrency": {"limit": 1}}
 
 
 class Zarr3Array(FolderArray):
     def __init__(self, node: Node, metadata: dict[str, Any]) -> None:
-        import tensorstore
-
         self.node = node
         self.location = node.location
         self.layout = {key: value for key, value in metadata.items() if key != "attributes"}
-        spec = {
-            "driver": "zarr3",
-            "kvstore": node.tensorstore_spec(),
-            "metadata": self.layout | {"codecs": _with_valid_levels(metadata["codecs"])},
-            "store_data_equal_to_fill_value": True,
-            "context": CONTEXT,
-        }
         with self._explained("open"):
-            self._array = tensorstore.open(spec, open=True, assume_metadata=True).result()
+            self._array = self._open(node.tensorstore_spec(), metadata["shape"])
         chunks = metadata["chunk_grid"]["configuration"]["chunk_shape"]
         super().__init__(node.location, metadata["shape"], chunks, self._array.dtype.numpy_dtype)
+
+    def _open(self, files: dict[str, Any], shape: Index) -> Any:
+        import tensorstore
+
+        metadata = self.layout | {"shape": shape, "codecs": _with_valid_levels(self.layout["codecs"])}
+        spec = {"driver": "zarr3", "kvstore": files, "metadata": metadata, "store_data_equal_to_fill_value": True}
+        return tensorstore.open(spec | {"context": CONTEXT}, open=True, assume_metadata=True).result()
 
     @staticmethod
     def create(node: Node, shape: Index, dtype: np.dtype, chunks: Index, scratch: bool) -> None:
@@ -79,24 +74,19 @@ class Zarr3Array(FolderArray):
         with self._explained("read"):
             return self._array[box].read().result()
 
-    def _write(self, box: Box, data: np.ndarray) -> None:
+    def _encode(self, chunk: np.ndarray) -> bytes:
+        # Coded in memory: tensorstore's own conditional write of an edge chunk can loop for ever on S3 servers.
         with self._explained("write"):
-            self._array[box].write(data, can_reference_source_data_indefinitely=True).result()
+            alone = self._open({"driver": "memory"}, chunk.shape)
+            alone.write(chunk, can_reference_source_data_indefinitely=True).result()
+            return alone.kvstore[self.chunk_name((0,) * chunk.ndim)]
 
     @contextmanager
     def _explained(self, action: str) -> Iterator[None]:
         try:
             yield
         except ValueError as error:
-            for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-                if os.strerror(code) in str(error):
-                    raise OSError(code, os.strerror(code), str(self.location)) from error
             raise DataError(f"Cannot {action} {self.location}: {brief(error)}") from error
-
-
-def brief(error: Exception) -> str:
-    """A tensorstore error without its payloads, which hold source lines, the spec and the server's reply."""
-    return re.split(r" \[[\w. ]+='", str(error))[0]
 
 
 def _with_valid_levels(codecs: list[Any]) -> list[Any]:

@@ -1,0 +1,112 @@
+"""Volumes in an object store and on a web server."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import tensorstore
+import zarr
+from numpy.testing import assert_array_equal
+
+from blockseg.errors import DataError
+from blockseg.storage import Location, check_destination, create_array, exists, open_array, open_volume, remove
+from blockseg.storage.nodes import open_node
+
+DATA = np.random.default_rng(0).integers(0, 2**64, (7, 20, 26), dtype="uint64")
+
+
+def filled(location):
+    array = create_array(location, DATA.shape, DATA.dtype, (4, 8, 10))
+    array[:] = DATA
+    return array
+
+
+@pytest.mark.scheduler
+@pytest.mark.parametrize(("container", "driver"), [("a.n5", "n5"), ("a.zarr", "zarr"), ("v3.zarr", "zarr3")])
+def test_life_of_a_dataset_in_s3(s3, container, driver):
+    location = Location(f"{s3}/{container}", "group/é data")
+    if driver == "zarr3":
+        open_node(Location(location.path)).write_json("zarr.json", {"zarr_format": 3, "node_type": "group"})
+    check_destination(location, DATA.shape, DATA.dtype)
+    assert not create_array(location.parent.child("é data2"), (4,), "uint8", (4,)).holds_data()
+    array = filled(location)
+    before = array.identity()
+    array.update_attrs({"maxId": 3})
+    assert (array.holds_data(), array.identity(), open_array(location).attrs) == (True, before, {"maxId": 3})
+    assert_array_equal(open_volume(Location(location.path)).read(np.s_[1:, 3:17, :]), DATA[1:, 3:17])
+
+    other = tensorstore.open({"driver": driver, "kvstore": open_node(location).tensorstore_spec()}).result()
+    assert_array_equal(other.T if driver == "n5" else other, DATA)
+
+    array[:1, :1, :1] = np.zeros((1, 1, 1), "uint64")
+    assert array.identity() != before
+    with pytest.raises(DataError, match="datasets: group/é data"):
+        open_array(Location(location.path, "wrong"))
+    with pytest.raises(DataError, match="is a group"):
+        filled(location.parent)
+    remove(location)
+    assert not list(open_node(location).files())
+    assert exists(location.parent.child("é data2"))
+
+
+@pytest.mark.scheduler
+def test_identity_of_a_large_sparse_volume_in_s3(s3):
+    array = create_array(Location(f"{s3}/a.zarr", "x"), (20000,) * 3, "uint64", (7, 20, 26))
+    seen = {array.identity()}
+    for data in (DATA, DATA + 1, DATA * 0):
+        array[700:707, 20:40, :26] = data
+        seen.add(array.identity())
+    assert len(seen) == 4
+
+
+@pytest.mark.scheduler
+def test_missing_bucket(s3):
+    location = Location("s3://no-such-bucket/a.zarr", "x")
+    with pytest.raises(DataError, match="bucket exists"):
+        open_volume(location)
+    with pytest.raises(DataError, match="bucket exists"):
+        check_destination(location, DATA.shape, DATA.dtype)
+
+
+@pytest.mark.scheduler
+@pytest.mark.parametrize("credential", [{"AWS_SECRET_ACCESS_KEY": "wrong-secret"}, {"AWS_ACCESS_KEY_ID": "reader"}])
+def test_refused_credentials_are_named_but_not_shown(s3, credential):
+    code = f"from blockseg.storage import *; check_destination(Location('{s3}/a.zarr', 'x'), (1, 1, 1), 'u1')"
+    result = subprocess.run([sys.executable, "-c", code], env=os.environ | credential, capture_output=True, text=True)
+    assert "refused the credentials" in result.stderr
+    assert "-secret" not in result.stderr + result.stdout
+
+
+@pytest.mark.parametrize("name", ["a b.n5/x", "a.zarr/x", "v3.zarr/x"])
+def test_reading_from_a_web_server(web, tmp_path, name):
+    zarr.open_group(tmp_path / "v3.zarr", zarr_format=3)
+    local = filled(Location.parse(tmp_path / name))
+    array = open_array(Location.parse(f"{web.url}/{name.replace(' ', '%20')}"))
+    assert_array_equal(array[2:, 5:, :], DATA[2:, 5:])
+    before = array.identity()
+    local[:] = DATA + 1
+    assert array.identity() != before
+
+
+def test_identity_without_range_requests(web, tmp_path):
+    local = create_array(Location.parse(tmp_path / "a.n5/x"), (700, 2000, 2600), "uint64", DATA.shape)
+    seen = set()
+    for data in (DATA, DATA + 1):
+        local[:7, :20, :26] = data
+        seen.add(open_array(Location(f"{web.url}/a.n5", "x")).identity())
+    assert len(seen) == 2
+
+
+def test_passing_faults_are_retried_and_a_refusal_is_never_taken_for_an_absent_chunk(web, tmp_path):
+    filled(Location.parse(tmp_path / "a.n5/x"))
+    array = open_array(Location(f"{web.url}/a.n5", "x"))
+    web.faults += [503, 500, 429]
+    assert_array_equal(array[:], DATA)
+    assert not web.faults
+    web.faults.append(403)
+    with pytest.raises(DataError, match=r"a\.n5/x/\d/\d/\d.*refused"):
+        array[:]
+    with pytest.raises(DataError, match="no dataset 'y'"):
+        open_array(Location(f"{web.url}/a.n5", "y"))
