@@ -5,3 +5,5 @@ from .engine.run import run as run
 from .errors import BlocksegError as BlocksegError
 from .errors import BlocksegWarning as BlocksegWarning
 from .version import __version__ as __version__
+from .workflows.conversion import ConversionWorkflow as ConversionWorkflow
+from .workflows.conversion import DownscalingWorkflow as DownscalingWorkflow

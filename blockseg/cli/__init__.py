@@ -14,6 +14,7 @@ COMMANDS = [
     "run",
     "demo",
     "config",
+    "convert",
     "status",
     "cancel",
     "doctor",
