@@ -64,9 +64,10 @@ class Kubernetes(Scheduler):
         for log in batch.log(0), batch.error_log(0):
             log.parent.mkdir(parents=True, exist_ok=True)
         save_script(self.script(batch), render_script(batch, redirect=True))
-        save_script(self.manifest(batch), json.dumps(self._job(batch, [0]), indent=2))
+        # `command` fills in the index. It must be blank here: kubectl prints nothing for an edit that changes nothing.
+        save_script(self.manifest(batch), json.dumps(self._job(batch, [""]), indent=2))
 
-    def _job(self, batch: Batch, indices: Sequence[int]) -> Json:
+    def _job(self, batch: Batch, indices: Sequence[int | str]) -> Json:
         request = batch.request
         mounts = self.option(request, "volumes")
         sources = list(mounts.values())
