@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 
+from blockseg.errors import BlocksegError
 from blockseg.targets.base import Cause, Refused, State, Status
 from tests.schedulers.jobs import REPORT, SLEEP, read, said, submit, wait_for_end
 from tests.schedulers.site import on_sites, wait_for
@@ -94,3 +95,14 @@ def test_a_job_inherits_nothing_but_has_a_home_and_a_path(site, prepare, monkeyp
     wait_for_end(site, submit(site, batch, [0]).values())
     assert said(batch, 0) == [[["0"], None]]
     assert read(batch.log(0)).endswith("True True\n")
+
+
+def test_a_run_releases_a_job_held_for_memory_up_to_the_ceiling(run):
+    run.project.configure("triple", mem_limit=0.25, max_mem_limit=0.5)
+    (run.root / "gigabytes_2").write_text("8")
+    with pytest.raises(BlocksegError, match=r"(?s)out of memory.*held: .*mem_limit"):
+        run.finish()
+    assert run.causes() == [Cause.OUT_OF_MEMORY] * 2
+    job = run.stage()["jobs"][0]["id"]
+    history = ["condor_history", job, "-af", "NumJobStarts", "RequestMemory"]
+    assert wait_for(lambda: subprocess.check_output(history, text=True)) == "2 512\n"
