@@ -99,7 +99,7 @@ def _only_volume(location: Location) -> Array:
 
 def check_key(location: Location) -> None:
     if not location.key:
-        raise DataError(f"{location.path} needs a key for the new dataset, as in {location.child('segmentation')}.")
+        raise DataError(f"{location.path} needs a key for the new dataset, as in {location.child('NAME')}.")
     if ".." in location.key.split("/"):
         raise DataError(f"The key {location.key!r} leads out of {location.path}. Give a key without '..'.")
 

@@ -13,7 +13,7 @@ from blockseg.errors import DataError
 from blockseg.storage import folders
 from blockseg.storage.array import check_shape
 from blockseg.storage.datasets import check_key, format_of, handler, open_array
-from blockseg.storage.geometry import BARE_AXES, geometry_attrs, read_geometry
+from blockseg.storage.geometry import geometry_attrs, read_geometry
 from blockseg.storage.location import Location
 from blockseg.storage.nodes import open_node
 from blockseg.storage.volume import Volume
@@ -36,7 +36,8 @@ def check_destination(location: Location, shape: Sequence[int], dtype: DTypeLike
         check_key(location)
         handler(location).check_place(location)
     if kind == "folders":
-        folders.check_dtype(location, dtype)
+        if dtype.name in ("bool", "float16") and folders.format_of(location) == "n5":  # fine in our own scratch
+            raise DataError(f"N5 has no {dtype} type, so {location} cannot be written. Use Zarr or HDF5.")
         open_node(location).check_writable()
         return
     file = Path(location.path).resolve()
@@ -59,11 +60,9 @@ def _check_tiff(location: Location, shape: Sequence[int], dtype: np.dtype) -> No
 def publish(staged: Location, destination: Location, attrs: dict[str, Any]) -> None:
     """Copy a staged N5 dataset into an HDF5 or TIFF file, which changes all at once or not at all."""
     array, destination = open_array(staged), destination.absolute()
-    if format_of(destination) == "tiff":
-        handler(destination).publish(Volume(array, read_geometry(array)), destination, attrs)
-        return
-    carried = array.attrs
-    if "axes" in carried and len(array.shape) in BARE_AXES:  # a volume, not a table
-        carried.pop("units", None)
-        carried |= geometry_attrs(read_geometry(array), "hdf5")
-    handler(destination).publish(array, destination, carried | attrs)
+    attrs = array.attrs | attrs
+    if "axes" in attrs:  # a volume. N5 lists its geometry x first, so that is written anew.
+        attrs = {name: value for name, value in attrs.items() if name not in ("axes", "resolution", "units")}
+        attrs |= geometry_attrs(read_geometry(array), "hdf5")
+    is_tiff = format_of(destination) == "tiff"
+    handler(destination).publish(Volume(array, read_geometry(array)) if is_tiff else array, destination, attrs)

@@ -134,11 +134,6 @@ def check_place(location: Location) -> None:
                 raise DataError(f"{location} is a group or folder that holds {name!r}. Choose another key.")
 
 
-def check_dtype(location: Location, dtype: np.dtype) -> None:
-    if dtype.name in ("bool", "float16") and format_of(location) in ("n5", None):
-        raise DataError(f"N5 has no {dtype} type, so {location} cannot be written. Use Zarr or HDF5.")
-
-
 def _require_group(location: Location, kind: str) -> None:
     if location.key:
         _require_group(location.parent, kind)
@@ -149,7 +144,6 @@ def _require_group(location: Location, kind: str) -> None:
 
 def create(location: Location, shape: Index, dtype: np.dtype, chunks: Index, scratch: bool) -> None:
     kind = format_of(location) or "n5"
-    check_dtype(location, dtype)
     check_place(location)
     _require_group(location.parent, kind)
     node = open_node(location)

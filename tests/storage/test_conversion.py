@@ -85,7 +85,18 @@ def test_convert(export, tmp_path, name, read):
     result = convert(export, tmp_path / name, "--block-shape", "8,16,16")
     assert result.exit_code == 0, result.output
     assert_array_equal(read(tmp_path / name), IMAGE, strict=True)
-    assert open_volume(Location.parse(tmp_path / name)).voxel_size == (2, 0.5, 0.25)
+    copy = open_volume(Location.parse(tmp_path / name))
+    assert_array_equal(copy.read_channels(ALL), IMAGE)
+    assert (copy.voxel_size, copy.unit) == ((2, 0.5, 0.25), "um")
+
+
+@pytest.mark.parametrize("dtype", ["bool", "float16"])
+@pytest.mark.parametrize("name", ["out.h5/x", "out.tif"])
+def test_types_that_n5_lacks_reach_single_files(tmp_path, dtype, name):
+    values = (IMAGE[0] % 3).astype(dtype)
+    zarr.create_array(tmp_path / "in.zarr", data=values, zarr_format=2)
+    assert convert(tmp_path / "in.zarr", tmp_path / name).exit_code == 0
+    assert_array_equal(open_volume(Location.parse(tmp_path / name)).read(ALL), values, strict=True)
 
 
 def test_convert_follows_changed_options(export, tmp_path):

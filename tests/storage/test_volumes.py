@@ -1,7 +1,6 @@
 """Locations, geometry and destinations."""
 
 import errno
-import resource
 import subprocess
 import sys
 
@@ -193,8 +192,9 @@ def test_failed_publish_leaves_the_file_as_it_was(tmp_path, staged):
 
 
 OUT_OF_ROOM = """
-import sys, numpy as np
+import resource, sys
 from blockseg.storage import *
+resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
 staged, destination = map(Location.parse, sys.argv[1:])
 try:
     if has_one_writer(destination):
@@ -212,10 +212,7 @@ def test_lack_of_room_is_an_os_error(tmp_path, name):
     noise = stored(tmp_path / "tmp.n5/x", np.random.default_rng(0).integers(0, 2**64, (200, 200), dtype="uint64"))
     stored(tmp_path / "in.h5/raw")
     zarr.open_group(tmp_path / "v3.zarr", zarr_format=3)
-    result = subprocess.run(
-        [sys.executable, "-c", OUT_OF_ROOM, str(noise), tmp_path / name],
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000)),
-    )
+    result = subprocess.run([sys.executable, "-B", "-c", OUT_OF_ROOM, str(noise), tmp_path / name])
     assert result.returncode == errno.EFBIG
     assert_array_equal(open_array(Location.parse(tmp_path / "in.h5"))[:], DATA[0])
     assert all(path.stat().st_size < 50_000 for path in tmp_path.rglob("*") if "tmp.n5" not in path.parts)
