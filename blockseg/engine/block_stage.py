@@ -102,7 +102,16 @@ class BlockStage(Stage):
         self.units()
 
     def memory(self) -> float:
-        return _LIBRARY_GIGABYTES + self.bytes_per_voxel * self.grid.block_voxels / 2**30
+        return self.block_memory()
+
+    def block_memory(self, halo: Sequence[int] = (0, 0, 0)) -> float:
+        sides = zip(self.grid.block_shape, halo, self.grid.shape, strict=True)
+        voxels = math.prod(min(side + 2 * extra, size) for side, extra, size in sides)
+        if voxels > MAX_BLOCK_VOXELS:
+            raise self._bad_setting(
+                f"a block with its halo of {tuple(halo)} is past the limit of {MAX_BLOCK_VOXELS:,} voxels"
+            )
+        return _LIBRARY_GIGABYTES + self.bytes_per_voxel * voxels / 2**30
 
     def volume_product(
         self, location: Location, dtype: DTypeLike, chunks: Sequence[int] | None = None, n_channels: int = 1

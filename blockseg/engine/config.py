@@ -10,6 +10,7 @@ Shape = tuple[PositiveInt, PositiveInt, PositiveInt]
 Halo = tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt]
 Spacing = tuple[PositiveFloat, PositiveFloat, PositiveFloat]
 Corner = tuple[NonNegativeInt | None, NonNegativeInt | None, NonNegativeInt | None]
+Offsets = Annotated[list[tuple[int, int, int]], Field(min_length=1, max_length=250)]
 Line = Annotated[str, Field(pattern=r"^[^\x00-\x1f]*$")]
 VariableName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
 
@@ -74,12 +75,15 @@ class GlobalConfig(Config, file="global"):
     roi_begin: Corner | None = Field(None, description="First voxel of the region; whole blocks are selected.")
     roi_end: Corner | None = Field(None, description="End of the region. A `null` entry means the volume's edge.")
     block_list_path: str | None = Field(None, description="JSON list of the ids of the blocks to process.")
-    invert_inputs: bool | None = Field(None, description="True for a map that is low on membranes.")
+    invert_inputs: bool | None = Field(
+        None, description="True for a map that is low on membranes, or affinities that are high inside objects."
+    )
     value_range: tuple[float, float] | None = Field(
         None, description="The map's values for 0 and 1. Automatic: 0..1 for floats, the dtype's range for integers."
     )
     channel_begin: NonNegativeInt | None = Field(None, description="First channel of the map to use.")
     channel_end: PositiveInt | None = Field(None, description="End of the map's channels to use.")
+    offsets: Offsets | None = Field(None, description="For affinities: one (z, y, x) per channel, to the linked voxel.")
     axes: str | None = Field(None, description='Axis order of the map, such as "zyxc". Automatic: from its metadata.')
     voxel_size: Spacing | None = Field(None, description="Voxel size (z, y, x). Automatic: from the metadata.")
     grace_period: Seconds = Field(60, description="Seconds to wait for a finished cluster job's files to show up.")

@@ -104,14 +104,15 @@ def _run_jobs(stage: Stage, units: np.ndarray, suffix: str, method: str) -> dict
 
 def _description(stage: Stage) -> dict[str, Any]:
     """Return what is needed to build the stage again, in a job or a later tool."""
-    configs = [*map(stage.load, stage.config_classes), stage.global_config]
     return {
         "version": __version__,
         "key": stage.key,
         "module": type(stage).__module__,
         "class": type(stage).__qualname__,
         "params": stage.changed_parameters(),
-        "configs": {config.file: config.model_dump(mode="json", exclude_defaults=True) for config in configs},
+        "configs": {
+            config.file: config.model_dump(mode="json", exclude_defaults=True) for config in stage.loaded_configs()
+        },
     }
 
 

@@ -78,3 +78,7 @@ class BlocksegTask(luigi.Task):
         """Return `<prefix>_path` and `<prefix>_key` as arguments for another task, optionally under another prefix."""
         path, key = self.location(prefix)
         return {f"{to or prefix}_path": path, f"{to or prefix}_key": key}
+
+    def given(self, *names: str) -> dict[str, Any]:
+        """Return these parameters as arguments for another task."""
+        return {name: getattr(self, name) for name in names}

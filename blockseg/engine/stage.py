@@ -142,6 +142,13 @@ class Stage(BlocksegTask):
             loaded[kind.file] = read
         return loaded[kind.file]
 
+    def loaded_configs(self) -> list[Config]:
+        """Return the stage's own configs, and those of other stages that its settings took values from."""
+        for kind in self.config_classes:
+            self.load(kind)
+        self.load(GlobalConfig)
+        return list(vars(self)["_configs"].values())
+
     @classmethod
     def default_task_config(cls) -> dict[str, Any]:
         return (cls.config_classes[0] if cls.config_classes else Config).defaults()

@@ -1,6 +1,7 @@
 """A folder of tables, one per shard, with its description in `attributes.json`."""
 
-from collections.abc import Iterable, Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -36,23 +37,32 @@ class Store:
     def __getitem__(self, shard: int | str) -> Table:
         return Table(self.file(shard))
 
-    def collect(self, address: int, senders: Iterable[int], *names: str) -> list[np.ndarray]:
-        """Join the parcels that the senders, of which there is at least one, wrote for this address."""
-        parcels = [self[sender].parcel(address, *names) for sender in senders]
-        return [np.concatenate(parts) for parts in zip(*parcels, strict=True)]
-
 
 class Routes:
-    """Which shards wrote parcels for which address, so that no reader opens a file in vain."""
+    """Which shards hold something for which address, so that no reader opens a file in vain."""
 
-    def __init__(self, table: Table, name: str = "routes") -> None:
-        self._addresses, self._senders = table[name]
+    def __init__(self, table: Table) -> None:
+        self._addresses, self._senders = table.mapped("addresses"), table.mapped("senders")
 
     @staticmethod
-    def pack(addresses_of: dict[int, Sequence[int]]) -> np.ndarray:
-        senders = np.repeat(np.fromiter(addresses_of, np.int64), [len(a) for a in addresses_of.values()])
-        addresses = np.fromiter((address for each in addresses_of.values() for address in each), np.int64)
-        return np.stack([addresses, senders])[:, np.lexsort((senders, addresses))]
+    def arrays(addresses: np.ndarray, senders: np.ndarray) -> dict[str, np.ndarray]:
+        order = np.lexsort((senders, addresses))
+        return {"addresses": addresses[order].astype(np.int64), "senders": senders[order].astype(np.int64)}
+
+    @classmethod
+    def from_senders(cls, addresses_of: dict[int, Sequence[int]]) -> dict[str, np.ndarray]:
+        senders = np.repeat(np.fromiter(addresses_of, np.int64), [len(each) for each in addresses_of.values()])
+        return cls.arrays(np.fromiter(itertools.chain(*addresses_of.values()), np.int64), senders)
 
     def senders(self, address: int) -> list[int]:
-        return self._senders[slice(*np.searchsorted(self._addresses, [address, address + 1]))].tolist()
+        return sorted(set(self._senders[slice(*np.searchsorted(self._addresses, [address, address + 1]))].tolist()))
+
+
+def runs(values: np.ndarray) -> Iterator[tuple[int, np.ndarray | slice]]:
+    """Yield each distinct value with the rows that hold it."""
+    if not len(values):
+        return
+    order = np.argsort(values, kind="stable") if np.any(values[1:] < values[:-1]) else None
+    ordered = values if order is None else values[order]
+    for start, stop in itertools.pairwise(np.flatnonzero(np.r_[True, ordered[1:] != ordered[:-1], True])):
+        yield int(ordered[start]), slice(start, stop) if order is None else order[start:stop]

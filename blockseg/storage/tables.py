@@ -65,14 +65,23 @@ class Table:
         return values.reshape(count, *row)
 
     def take(self, name: str, rows: np.ndarray) -> np.ndarray:
-        """Return the given rows, of which there is at least one."""
-        first = int(rows.min())
-        return self.rows(name, first, int(rows.max()) + 1)[rows - first]
+        """Return the given rows, reading only the stretch that holds them."""
+        first, last = (int(rows.min()), int(rows.max())) if len(rows) else (0, -1)
+        return self.rows(name, first, last + 1)[rows - first]
+
+    def mapped(self, name: str) -> np.ndarray:
+        """Return an array whose pages are read when they are touched, for a few look-ups in many rows."""
+        dtype, shape, offset = self._header[name]
+        self.rows(name, max(shape[0] - 1, 0), shape[0])
+        return np.memmap(self.path, dtype, "r", self._start + offset, tuple(shape)) if shape[0] else self[name]
+
+    def parcel_rows(self, address: int) -> tuple[int, int]:
+        """Return where the rows that `write_parcels` filed under this address start and stop."""
+        addresses, starts = self["addresses"], self["starts"]
+        return starts[np.searchsorted(addresses, address)], starts[np.searchsorted(addresses, address, "right")]
 
     def parcel(self, address: int, *names: str) -> list[np.ndarray]:
-        """Return the rows that `write_parcels` filed under this address."""
-        addresses, starts = self["addresses"], self["starts"]
-        start, stop = (starts[np.searchsorted(addresses, address, side)] for side in ("left", "right"))
+        start, stop = self.parcel_rows(address)
         return [self.rows(name, start, stop) for name in names]
 
     def _damaged(self) -> DataError:

@@ -1,0 +1,9 @@
+"""The cost of cutting an edge."""
+
+import numpy as np
+
+
+def probabilities_to_costs(probabilities: np.ndarray, beta: float) -> np.ndarray:
+    """Return the log odds against a boundary, shifted by the prior `beta`. Positive costs attract."""
+    bounded = 0.998 * probabilities + 0.001
+    return np.log((1 - bounded) / bounded) + np.log((1 - beta) / beta)
