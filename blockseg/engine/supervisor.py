@@ -22,8 +22,6 @@ from blockseg.errors import StageError
 from blockseg.storage.files import read_json, write_json
 from blockseg.targets.base import Batch, Busy, Cause, Refused, Request, State, Target
 
-_LONGEST_NAP = 1.0
-
 
 @dataclass(frozen=True)
 class Work:
@@ -121,7 +119,8 @@ class Supervisor:
             self._report("running")
             self._next_report = began + 0.5
         # Never spend more than a fifth of the time on looking, however many jobs there are.
-        time.sleep(max(min(self._interval / 4, _LONGEST_NAP), 4 * (time.monotonic() - began)))
+        nap = min(self._interval / 4, 1 + len(self.jobs) / 200)
+        time.sleep(max(nap, 4 * (time.monotonic() - began)))
         return True
 
     def _any_still_exiting(self) -> bool:
@@ -205,7 +204,7 @@ class Supervisor:
         elif not job.pending:
             job.state = "done"
         elif job.receipt.get("failures"):
-            self._fail(job, job.reported_failure())
+            self._fail(job, job.reported_failure(self.target))
         elif scheduled is not State.ENDED:
             job.state, job.silent_since = scheduled.value, None
         elif not job.id:  # pasted by hand, or cancelled by an earlier run

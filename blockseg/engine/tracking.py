@@ -39,12 +39,16 @@ class TrackedJob:
         self.id, self.request, self.state, self.status = job_id, request, "queued", Status(State.QUEUED)
         self.progressed, self.silent_since = False, None
 
-    def reported_failure(self) -> Failure:
+    def reported_failure(self, target: Target) -> Failure:
         """Return the failure that the job described in its receipt."""
         first, *_ = reports = self.receipt["failures"]
         units = sorted(report["unit"] for report in reports if report["unit"] is not None)
         final = not first["traceback"]
-        return Failure(Cause(first["cause"]), first["message"], first["traceback"], units, final, self.progressed)
+        cause = Cause(first["cause"])
+        # Under a limit on the address space, memory runs out as whatever error the next allocation gives.
+        if target.explain(Status(State.ENDED), first["traceback"]).cause is Cause.OUT_OF_MEMORY:
+            cause = Cause.OUT_OF_MEMORY
+        return Failure(cause, first["message"], first["traceback"], units, final, self.progressed)
 
     def silent_failure(self, target: Target, batch: Batch) -> Failure:
         """Explain the death of a job that left no receipt, from the scheduler's words and the end of its logs."""

@@ -194,11 +194,14 @@ class Scheduler(Target):
         if not result.returncode and (reply := re.search(self.reply, result.stdout, re.MULTILINE)):
             return reply
         words = _words(result)
-        if re.search(self.full, words, re.IGNORECASE):
+        verdict = words  # without the user's names: a partition called large-memory is not about memory
+        for name in filter(None, (request.partition, request.groupname, request.qos)):
+            verdict = re.sub(rf"(?<!\w){re.escape(name)}(?!\w)", "", verdict)
+        if re.search(self.full, verdict, re.IGNORECASE):
             raise _Full(words)
-        if re.search(self.busy, words, re.IGNORECASE):
+        if re.search(self.busy, verdict, re.IGNORECASE):
             raise Busy(words)
-        keys = next((keys for pattern, keys in self.blame.items() if re.search(pattern, words, re.IGNORECASE)), None)
+        keys = next((keys for pattern, keys in self.blame.items() if re.search(pattern, verdict, re.IGNORECASE)), None)
         if keys is None:
             suspects = "partition", "groupname", "qos", "constraints", "directives", "target_options"
             keys = [key for key in suspects if getattr(request, key)]

@@ -59,7 +59,7 @@ def test_a_job_killed_for_its_memory_is_retried_with_more(site, run):
 def test_a_new_driver_adopts_the_jobs_of_a_killed_one(run):
     (run.root / "hang_2").touch()
     with run.driver():
-        wait_for(lambda: run.calls()[2] and run.states() == ["running", "done"])
+        run.hanging_job()
     assert "triple: interrupted, 3/4 blocks" in cli("status", run.tmp).output
     with run.driver() as driver:
         wait_for(lambda: "job 0 adopted" in run.log())
@@ -83,8 +83,7 @@ def test_other_ways_to_cancel(site, run, prepare, how):
 def cancel_and_go_on(site, run, prepare, how):
     (run.root / "hang_2").touch()
     with run.driver() as driver:
-        wait_for(lambda: run.calls()[2] and run.states() == ["running", "done"])
-        job, other = run.stage()["jobs"][0]["id"], submit(site, prepare(SLEEP), [0])[0]
+        job, other = run.hanging_job(), submit(site, prepare(SLEEP), [0])[0]
         if how != "cancel":
             driver.send_signal(signal.SIGINT if how == "ctrl-c" else signal.SIGKILL)
             driver.wait(90)

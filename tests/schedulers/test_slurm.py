@@ -67,6 +67,7 @@ class TestWithAccounting:
         ("key", "value", "words"),
         [
             ("groupname", "nobody", "Invalid account"),
+            ("partition", "large-memory", "Invalid partition"),
             ("qos", "gold", "Invalid qos"),
             ("mem_limit", 1450, "Memory"),
             ("time_limit", 10**5, "time limit is invalid"),

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 import blockseg
+from tests.schedulers.site import wait_for
 
 VALUES = np.arange(4 * 8 * 8, dtype="uint16").reshape(4, 8, 8)  # four blocks; job 0 has blocks 0 and 2
 
@@ -31,6 +32,8 @@ class Triple(blockseg.VolumeStage):
             time.sleep(0.05)
         if (root / f"raise_{block.id}").exists():
             raise ZeroDivisionError("a broken block")
+        if (root / f"insatiable_{block.id}").exists():
+            raise MemoryError
         if (greed := root / f"gigabytes_{block.id}").exists() and self.job.request.mem_limit < float(greed.read_text()):
             held = [b"x" * 2**26 for _ in range(int(self.job.request.mem_limit * 16) + 1)]
             time.sleep(60)
@@ -74,6 +77,11 @@ class Run:
 
     def states(self):
         return [job["state"] for job in self.stage()["jobs"]]
+
+    def hanging_job(self):
+        """Wait until job 0 hangs in block 2 and job 1 is done, and return the id of the first."""
+        wait_for(lambda: self.calls()[2] and self.states() == ["running", "done"])
+        return self.stage()["jobs"][0]["id"]
 
     def causes(self):
         return [failure["cause"] for job in self.stage()["jobs"] for failure in job.get("failures", [])]
