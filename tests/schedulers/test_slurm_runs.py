@@ -8,9 +8,9 @@ from contextlib import contextmanager
 
 import numpy as np
 import pytest
-from scipy.ndimage import gaussian_filter
 
 import blockseg
+from benchmarks.fault_campaign import cell_walls
 from blockseg.tools.doctor import examine_site
 from tests.schedulers.jobs import SLEEP, submit
 from tests.schedulers.site import on_sites, wait_for
@@ -37,11 +37,10 @@ def disturbing(run):
 @on_sites("slurm")
 class TestWithoutAccounting:
     def test_the_workflow_equals_the_local_one(self, site, tmp_path):
-        noise = gaussian_filter(np.random.default_rng(0).normal(size=(16, 48, 48)), 3)
         results = []
         for target in "local", "slurm":
             project = Project(tmp_path / target)
-            project.put("boundaries", np.exp(-((noise / noise.std() * 3) ** 2)).astype("float32"))
+            project.put("boundaries", cell_walls((16, 48, 48)))
             project.configure("global", block_shape=[16, 24, 24])
             results.append(project.segment(target=target))
         assert len(np.unique(results[0])) > 1
