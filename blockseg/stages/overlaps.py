@@ -1,0 +1,85 @@
+"""How the ids of one volume overlap the labels of another, which may have a lower resolution."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import luigi
+import numpy as np
+
+from blockseg import storage
+from blockseg.engine.parameters import JsonParameter, KeyParameter, PathParameter
+from blockseg.errors import ConfigError
+from blockseg.kernels.tallies import Columns, count_overlaps, join, majorities
+from blockseg.stages.id_tables import IdTable, MergeRanges, TallyBlocks, check_labels
+from blockseg.stages.label_configs import BlockOverlapsConfig, MergeOverlapsConfig
+from blockseg.storage import Location
+from blockseg.storage.blocks import Block
+from blockseg.storage.labels import Aligned, read_labels
+from blockseg.storage.store import Store
+
+OVERLAP_COLUMNS = ("ids", "labels", "counts")
+
+
+class Majority(NamedTuple):
+    labels: np.ndarray  # uint64
+    fractions: np.ndarray  # how much of the id's voxels that label covers
+
+
+def majority_labels(store: Store, ids: np.ndarray) -> Majority:
+    """Return the label that covers most of each id, such as the `ids` of a graph's shard; 0 for an unknown id."""
+    table = IdTable(store)
+    rows = table.find(ids)
+    return Majority(table.take("labels", rows), table.take("counts", rows) / np.maximum(table.take("sizes", rows), 1))
+
+
+class BlockOverlaps(TallyBlocks):
+    """Counts the voxels that each id of the input shares with each label of `labels_path/labels_key`."""
+
+    name = "block_node_labels"
+    config_classes = (BlockOverlapsConfig,)
+    kernels = ("regions", "grouping")
+    bytes_per_voxel = 40
+
+    labels_path = PathParameter()
+    labels_key = KeyParameter()
+
+    def inputs(self) -> Sequence[Location | Store]:
+        return [*super().inputs(), self.location("labels")]
+
+    @cached_property
+    def labels(self) -> Aligned:
+        return Aligned(storage.open_volume(self.location("labels")), self.grid.shape)
+
+    def check(self) -> None:
+        super().check()
+        location = self.location("labels")
+        check_labels(self, location)
+        Aligned(self.template_of(location) or storage.open_volume(location), self.grid.shape)
+
+    def tally(self, block: Block) -> Columns:
+        ids, labels = read_labels(self.source, block.box), self.labels.labels(block.box)
+        mask = self.inside(block.box)
+        return count_overlaps(ids, labels) if mask is None else count_overlaps(ids[mask], labels[mask])
+
+
+class MergeOverlaps(MergeRanges):
+    """Keeps for each id the label that covers most of it, or all of its overlaps."""
+
+    name = "merge_node_labels"
+    config_classes: Sequence[Any] = (MergeOverlapsConfig,)
+    columns = OVERLAP_COLUMNS
+
+    max_overlap = luigi.BoolParameter(default=True)
+    ignore_label = JsonParameter(default=None, description="A label that wins only where an id overlaps no other.")
+
+    def check(self) -> None:
+        if self.ignore_label is not None and not (type(self.ignore_label) is int and 0 <= self.ignore_label < 2**64):
+            raise ConfigError(f"ignore_label must be None or a whole number from 0 up, not {self.ignore_label!r}.")
+
+    def merge(self, rows: Columns) -> Columns:
+        rows = join(rows, "ids", "labels")
+        if self.max_overlap:
+            return majorities(rows, self.ignore_label)
+        counted = slice(None) if self.ignore_label is None else rows["labels"] != self.ignore_label
+        return {name: column[counted] for name, column in rows.items()}
