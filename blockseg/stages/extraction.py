@@ -1,8 +1,9 @@
 """The one pass over the fragments that finds each block's nodes and edges, and with a map their features too."""
 
+import itertools
 from collections.abc import Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from blockseg.engine.config_files import config_path
 from blockseg.engine.parameters import KeyParameter, PathParameter
 from blockseg.engine.products import Folder, Product
 from blockseg.errors import ConfigError, DataError
+from blockseg.kernels.filter_bank import FILTERS, SIGMA_RANGE, FilterBank
 from blockseg.stages.configs import CostsConfig, FeaturesConfig, SubGraphsConfig
 from blockseg.stages.maps import MapStage, MaskedStage
 from blockseg.storage import Location, Volume
@@ -22,16 +24,31 @@ from blockseg.storage.tables import write_table
 if TYPE_CHECKING:
     from blockseg.kernels.regions import Contacts
 
-FACES = [(-1, 0, 0), (0, -1, 0), (0, 0, -1)]
+Offset = tuple[int, int, int]
+FACES: list[Offset] = [(-1, 0, 0), (0, -1, 0), (0, 0, -1)]
 IDS_PER_SAMPLE = 20_000
 _SAMPLES_PER_RANGE = 100
+
+
+class View(NamedTuple):
+    """A block's fragments, as ranks from 1, in the box that the offsets reach."""
+
+    block: Block
+    box: Box
+    ranks: np.ndarray
+    mask: np.ndarray | None
+
+
+def backwards(offset: Offset) -> Offset:
+    """Return the one of `offset` and its opposite that points to an earlier voxel. Both link the same pairs."""
+    return min(offset, (-offset[0], -offset[1], -offset[2]))
 
 
 class ExtractGraph(MaskedStage):
     """Writes one table per block to `output_path/output_key`: ids, their sizes, and the edges between them."""
 
     name = "initial_sub_graphs"
-    config_classes: Sequence[Any] = (SubGraphsConfig,)
+    config_classes: ClassVar[Sequence[Any]] = (SubGraphsConfig,)
     kernels = ("regions",)
     bytes_per_voxel = 24
 
@@ -65,13 +82,13 @@ class ExtractGraph(MaskedStage):
             box = self.grid.block(self.block_ids[len(self.block_ids) // 2]).box
             read_labels(self.fragments, tuple(slice(side.start, min(side.start + 32, side.stop)) for side in box))
 
-    def offsets(self) -> list[tuple[int, int, int]]:
-        """Return the offsets of the voxel pairs to look at. The first three make the edges."""
+    def offsets(self) -> list[Offset]:
+        """Return the offsets of all voxel pairs that are looked at."""
         return FACES
 
-    def describe(self, contacts: "Contacts", box: Box, mask: np.ndarray | None) -> dict[str, np.ndarray]:
-        """Return more columns for the edges."""
-        return {}
+    def describe(self, contacts: "Contacts", view: View) -> dict[str, np.ndarray]:
+        """Return the columns of the block's edges."""
+        return {"edges": contacts.edges, "faces": np.diff(contacts.starts).astype(np.uint32)}
 
     def process_block(self, block: Block) -> list[Any]:
         from blockseg.kernels import regions
@@ -89,13 +106,8 @@ class ExtractGraph(MaskedStage):
         corners = np.array([(side.start, side.stop) for side in core]).T.copy()
         moments = regions.moments(ranks, len(ids), *corners)[1:]
         moments[:, 1:] += moments[:, :1] * [side.start for side in box]
-        contacts = regions.contacts(ranks, self.offsets(), core)
-        del ranks
-        faces = contacts.count(np.arange(len(self.offsets())) < len(FACES))
-        columns = self.describe(contacts, box, mask)
-        write_table(
-            self.store.file(block.id), ids=ids, moments=moments, edges=contacts.edges - 1, faces=faces, **columns
-        )
+        columns = self.describe(regions.contacts(ranks, FACES, core), View(block, box, ranks, mask))
+        write_table(self.store.file(block.id), ids=ids, moments=moments, edges=columns.pop("edges") - 1, **columns)
         return [ids[0], ids[-1], *ids[block.id * 7919 % IDS_PER_SAMPLE :: IDS_PER_SAMPLE]]
 
     def _with_context(self, block: Block) -> Box:
@@ -125,7 +137,6 @@ class ExtractFeatures(MapStage, ExtractGraph):
 
     name = "block_edge_features"
     config_classes = (FeaturesConfig, SubGraphsConfig)
-    bytes_per_voxel = 32
 
     labels_path = PathParameter()
     labels_key = KeyParameter()
@@ -140,16 +151,85 @@ class ExtractFeatures(MapStage, ExtractGraph):
     def judges_polarity(self) -> bool:
         return self.reading.invert or not self.load(CostsConfig).invert_inputs
 
-    def check(self) -> None:
-        super().check()
-        if self.config.filters or self.config.sigmas:
-            raise ConfigError(f"{config_path(self.config_dir, self.config.file)}: filters are not supported.")
+    def offsets(self) -> list[Offset]:
+        return [*FACES, *map(backwards, self.reading.offsets or [])]
 
-    def describe(self, contacts: "Contacts", box: Box, mask: np.ndarray | None) -> dict[str, np.ndarray]:
+    @property
+    def bank(self) -> FilterBank:
+        return FilterBank(self.config.filters or [], self.config.sigmas or [], self.config.apply_in_2d)
+
+    @property
+    def halo(self) -> list[int]:
+        """The context that the filters get. It has the one voxel more at which a face's other side lies."""
+        return np.maximum(self.config.halo, np.add(self.bank.reach, 1)).tolist()
+
+    def recipe(self) -> dict[str, Any]:
+        """Return the config values that decide what the columns mean."""
+        offsets = sorted(map(backwards, self.reading.offsets or []))
         return {
-            "features": contacts.boundary_statistics(self.read_boundaries(box, self.config.channel_agglomeration, mask))
+            "offsets": [list(offset) for offset in offsets] or None,
+            "filters": self.config.filters or None,
+            "sigmas": self.config.sigmas or None,
+            "apply_in_2d": bool(self.bank) and self.bank.in_2d,
         }
 
+    def description(self) -> dict[str, Any]:
+        """Return what the finished features will say of themselves."""
+        return {"inverted": self.reading.invert, "columns": 9 * (1 + len(self.bank)) + 1, "recipe": self.recipe()}
+
+    def check(self) -> None:
+        filters, sigmas, (low, high) = self.bank.filters, self.bank.sigmas, SIGMA_RANGE
+        unknown = [name for name in filters if name not in FILTERS]
+        problems = {
+            f"there are no filters {unknown}. Choose from: {', '.join(FILTERS)}": unknown,
+            '"filters" and "sigmas" go together. Give both or neither': bool(filters) != bool(sigmas),
+            f'"sigmas" must lie from {low:g} to {high:g} voxels': not all(low <= sigma <= high for sigma in sigmas),
+            'filters apply to boundary maps, not to affinities. Remove "filters" or "offsets"': filters
+            and self.reading.offsets,
+        }
+        for problem in (problem for problem, found in problems.items() if found):
+            raise ConfigError(f"{config_path(self.config_dir, self.config.file)}: {problem}.")
+        super().check()
+
+    @property
+    def bytes_per_voxel(self) -> float:  # type: ignore[override]
+        if self.reading.offsets:
+            return 48 + 8 * len(self.reading.offsets)
+        return 80 + len(self.bank) / 2 if self.bank else 32
+
+    def memory(self) -> float:
+        return self.block_memory(self.halo if self.bank else np.abs(self.offsets()).max(axis=0).tolist())
+
+    def describe(self, contacts: "Contacts", view: View) -> dict[str, np.ndarray]:
+        from blockseg.kernels.affinities import affinity_statistics
+
+        if self.reading.offsets:
+            channels = (
+                (backwards(offset), offset != backwards(offset), self.read_channel(view.box, channel, view.mask))
+                for channel, offset in enumerate(self.reading.offsets)
+            )
+            return affinity_statistics(contacts, view.ranks, box_within(view.block.box, view.box), channels)
+        if self.bank:
+            features = self._filter_statistics(contacts, view)
+        else:
+            values = self.read_boundaries(view.box, self.config.channel_agglomeration, view.mask)
+            features = contacts.boundary_statistics(values)
+        return super().describe(contacts, view) | {"features": features}
+
+    def _filter_statistics(self, contacts: "Contacts", view: View) -> np.ndarray:
+        """Return nine columns for the map, nine for each response, and the count."""
+        from blockseg.kernels.regions import statistics
+
+        outer = view.block.padded(self.halo)
+        values = self.read_boundaries(outer, self.config.channel_agglomeration, self.inside(outer))
+        places = np.arange(values.size, dtype=np.int32).reshape(values.shape)[box_within(view.box, outer)].reshape(-1)
+        places = places[np.column_stack([contacts.voxels, contacts.voxels + contacts.strides[contacts.kinds]])].ravel()
+        features = np.empty((len(contacts.edges), self.description()["columns"]), np.float32)
+        for number, response in enumerate(itertools.chain([values], self.bank.responses(values))):
+            # Each response's count is overwritten by the next one's mean.
+            features[:, 9 * number : 9 * number + 10] = statistics(response.reshape(-1)[places], 2 * contacts.starts)
+        return features
+
     def finish(self, results: dict[int, Any]) -> dict[str, Any]:
-        self.store.update_attrs({"features": {"inverted": self.reading.invert, "columns": 10}})
+        self.store.update_attrs({"features": self.description()})
         return super().finish(results)
