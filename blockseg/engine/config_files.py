@@ -1,6 +1,7 @@
 """Reads config files as people type them, and says where and why one is wrong."""
 
 import difflib
+import json
 import re
 import warnings
 from collections.abc import Mapping
@@ -18,6 +19,7 @@ from blockseg.errors import BlocksegWarning, ConfigError
 MAX_CONFIG_BYTES = 64 * 1024
 _OTHER_NAMES = {"account": "groupname", "queue": "partition", "walltime": "time_limit", "memory": "mem_limit",
                 "cpus": "threads_per_job", "cores": "threads_per_job", "solver": "agglomerator"}  # fmt: skip
+_STRING_OR_COMMENT = re.compile(r"""("(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')|//[^\n]*|/\*.*?\*/""", re.DOTALL)
 
 C = TypeVar("C", bound=Config)
 
@@ -30,13 +32,21 @@ def load_config(kind: type[C], config_dir: str, overrides: Mapping[str, Any]) ->
     """Return the defaults, overlaid by the file and then by `overrides`."""
     path = config_path(config_dir, kind.file)
     text = _read(path) if config_dir else ""
-    values = _parse(text, path) if text.strip() else {}
+    values = _parse(text, path) if _without_comments(text).strip() else {}
     given = recursively_unfreeze(overrides.get(kind.file, {}))
+    values = values | given
+
+    def place(key: str) -> str:
+        return f"The override for {kind.file}.config" if key in given else _place_in_file(key, path, text)
+
     try:
-        config = kind.model_validate(values | given)
+        config = kind.model_validate(values)
     except ValidationError as error:
-        problems = [_describe(problem, kind, path, text, given) for problem in error.errors()]
-        raise ConfigError("\n".join(dict.fromkeys(problems))) from None
+        problems = [_describe(problem, kind, values) for problem in error.errors()]
+        raise ConfigError("\n".join(dict.fromkeys(f"{place(key)}: {cause}" for key, cause in problems))) from None
+    for key, value in values.items():
+        if value is True and type(getattr(config, key)) in (int, float):
+            raise ConfigError(f"{place(key)}: {key} cannot be true: it takes a number.")
     for key, advice in kind.without_effect.items():
         if getattr(config, key) != kind.model_fields[key].default:
             warnings.warn(f"{path}: {key!r} has no effect; {advice}.", BlocksegWarning, stacklevel=1)
@@ -68,6 +78,8 @@ def _read(path: Path) -> str:
             raise ConfigError(f"{path} is larger than the limit of {MAX_CONFIG_BYTES // 1024} KB for a config file.")
         return path.read_text(encoding="utf-8-sig")
     except (FileNotFoundError, NotADirectoryError):
+        if path.is_symlink():
+            raise ConfigError(f"{path} links to {path.readlink()}, which is missing. Mend or delete it.") from None
         return ""
     except UnicodeDecodeError:
         raise ConfigError(f"{path} is not UTF-8 text. Save it again with the encoding UTF-8.") from None
@@ -82,34 +94,48 @@ def _parse(text: str, path: Path) -> dict[str, Any]:
     except RecursionError:
         raise ConfigError(f"{path} is nested too deeply for a config file.") from None
     except ValueError as error:
+        if twice := re.match(r'Duplicate key "(.*)"', str(error)):
+            raise ConfigError(f"{_place_in_file(twice[1], path, text)}: {twice[1]} is set twice; keep one.") from None
         reason = re.sub(r"^<string>:(\d+)", r"line \1:", str(error))
         raise ConfigError(
             f"{path}, {reason}. The file must be JSON: straight quotes, commas between entries, "
-            "a point in decimal numbers, and true, false or null in lower case."
+            "a point in decimal numbers, // before comments, and true, false or null in lower case."
         ) from None
     if not isinstance(values, dict):
         raise ConfigError(f'{path} must hold an object, such as {{"mem_limit": 4}}.')
-    return values
+    return json.loads(json.dumps(values))  # json5 leaves escaped surrogate pairs unjoined
 
 
-def _describe(problem: Mapping[str, Any], kind: type[Config], path: Path, text: str, given: Mapping[str, Any]) -> str:
+def _without_comments(text: str) -> str:
+    return _STRING_OR_COMMENT.sub(lambda match: match[1] or "\n" * match[0].count("\n"), text)
+
+
+def _place_in_file(key: str, path: Path, text: str) -> str:
+    code = _without_comments(text)
+    if key and (found := list(re.finditer(rf"""(?<![\w-]){re.escape(key)}["']?\s*:""", code))):
+        line = code.count("\n", 0, found[-1].start()) + 1
+        return f"{path}, line {line}"
+    return str(path)
+
+
+def _describe(problem: Mapping[str, Any], kind: type[Config], values: Mapping[str, Any]) -> tuple[str, str]:
+    """Return the key at fault, and what is wrong with it."""
     reason = problem["msg"].removeprefix("Value error, ")
-    if not problem["loc"]:
-        return f"{path}: {reason}."
+    if not problem["loc"]:  # a rule between keys, whose message names them
+        return next((word for word in re.findall(r"\w+", reason) if word in values), ""), f"{reason}."
     key = str(problem["loc"][0])
-    found = re.search(rf"\b{re.escape(key)}[\"']?\s*:", text)
-    line = text.count("\n", 0, found.start()) + 1 if found else 1
-    place = f"The override for {kind.file}.config" if key in given else f"{path}, line {line}"
     if problem["type"] == "extra_forbidden":
-        return f"{place}: unknown key {key!r}. {_suggest(key, kind)}"
+        return key, f"unknown key {key!r}. {_suggest(key, kind)}"
     if problem["type"] == "string_pattern_mismatch":
         reason = "this must be a plain name or a single line"
     elif problem["type"] == "missing":
         reason = "too few entries"
-    return f"{place}: {key} cannot be {problem['input']!r}: {reason[0].lower()}{reason[1:]}."
+    return key, f"{key} cannot be {problem['input']!r}: {reason[0].lower()}{reason[1:]}."
 
 
 def _suggest(key: str, kind: type[Config]) -> str:
+    if key in CONFIG_FILES:
+        return f"Write what is under it straight into {key}.config."
     homes = dict.fromkeys(kind.model_fields, kind.file)
     for other in CONFIG_FILES.values():
         homes = dict.fromkeys(other.model_fields, other.file) | homes
