@@ -38,7 +38,7 @@ class GridEngine(Scheduler):
     }
     # h_vmem limits the address space: the job is not killed, but whatever allocates next fails.
     log_causes: ClassVar = {
-        r"MemoryError|bad_alloc|cannot allocate memory|failed to map segment|memory allocation.* failed"
+        r"MemoryError|bad_alloc|(cannot|unable to) allocate|failed to map segment|memory allocation.* failed"
         r"|can't start new thread|pthread_create.*failed|out of memory": Cause.OUT_OF_MEMORY
     }
 
