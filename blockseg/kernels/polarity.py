@@ -6,21 +6,10 @@ import numpy as np
 
 
 def looks_inverted(samples: Iterable[np.ndarray]) -> bool:
-    """Say whether the low values form the membranes.
+    """Say whether the high values form the thick parts.
 
-    Membranes are a net and cells are its holes. So in a slice, the membranes' Euler number, pieces less holes, is
-    well below that of the cells, however thick either is. Smoothing first keeps specks of noise from counting.
+    Both phases have the same surface, so the one with more volume is the thicker, and membranes are the thinner.
+    A sample of one phase only, as from outside the tissue, has no say.
     """
-    balance, total = 0.0, 0
-    for sample in samples:
-        if min(sample.shape[1:]) < 8:
-            continue
-        for _ in range(2):
-            sample = sample[:, :-2] + sample[:, 1:-1] + sample[:, 2:]
-            sample = (sample[:, :, :-2] + sample[:, :, 1:-1] + sample[:, :, 2:]) / 9
-        for level in (0.3, 0.5, 0.7):
-            high = (sample > level).astype(np.int8)
-            corners = high[:, 1:, 1:] + high[:, 1:, :-1] + high[:, :-1, 1:] + high[:, :-1, :-1]
-            convex, concave = np.count_nonzero(corners == 1), np.count_nonzero(corners == 3)
-            balance, total = balance + (convex - concave) / 4, total + convex + concave
-    return bool(balance > max(8.0, total / 1000))
+    shares = [share for sample in samples if 0.02 < (share := np.mean(sample > 0.5)) < 0.995]
+    return bool(shares and np.median(shares) > 0.57)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from bioimage_cpp.filters import gaussian_smoothing
@@ -30,8 +31,20 @@ class Recipe:
     pixel_pitch: Sequence[float] = (1, 1, 1)
 
 
+class Flooded(NamedTuple):
+    labels: np.ndarray  # from 1, and 0 outside the mask
+    count: int
+    seeds: np.ndarray  # flat indices of each fragment's deepest seed, if it has one
+    heights: np.ndarray
+
+
 def watershed(boundaries: np.ndarray, mask: np.ndarray | None, recipe: Recipe) -> tuple[np.ndarray, int]:
-    """Return fragments labelled from 1, and their number. Outside the mask the map must be 1, and the result is 0."""
+    """Return fragments labelled from 1, and their number."""
+    return flood_from_seeds(boundaries, mask, recipe)[:2]
+
+
+def flood_from_seeds(boundaries: np.ndarray, mask: np.ndarray | None, recipe: Recipe) -> Flooded:
+    """Outside the mask the map must be 1."""
     pitch = np.array(recipe.pixel_pitch, np.float32) / min(recipe.pixel_pitch)
     flat_filters = recipe.apply_filters_2d or recipe.apply_ws_2d
     distance = distance_to_boundary(boundaries, recipe.threshold, pitch, recipe.apply_dt_2d)
@@ -40,13 +53,17 @@ def watershed(boundaries: np.ndarray, mask: np.ndarray | None, recipe: Recipe) -
         seeds = _thin(seeds, distance, pitch, recipe.apply_ws_2d)
     heights = _smooth(boundaries, recipe.sigma_weights / pitch, flat_filters)
     basins.mix_in_place(heights.reshape(-1), distance.reshape(-1), recipe.alpha, _DISTANCE_SCALE)
+    seeds = seeds[np.argsort(distance.reshape(-1)[seeds], kind="stable")]
     del distance
     if mask is not None:
         heights[~mask] = np.inf
     labels, count = basins.find_basins(heights, recipe.apply_ws_2d)
     seeded = np.zeros(count + 1, bool)
     seeded[labels.reshape(-1)[seeds]] = True
-    return _join(labels, heights, seeded, recipe.size_filter, recipe.apply_ws_2d)
+    labels, count = _join(labels, heights, seeded, recipe.size_filter, recipe.apply_ws_2d)
+    deepest = np.full(count + 1, -1)
+    deepest[labels.reshape(-1)[seeds]] = seeds
+    return Flooded(labels, count, deepest[1:][deepest[1:] >= 0], heights)
 
 
 def split_after_crop(fragments: np.ndarray, boundaries: np.ndarray, recipe: Recipe) -> tuple[np.ndarray, int]:

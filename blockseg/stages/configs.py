@@ -15,7 +15,7 @@ class WatershedConfig(Config, file="watershed"):
 
     not_in_fingerprint = ("invert_inputs", "channel_begin", "channel_end")  # they enter once resolved
 
-    threshold: float = Field(0.5, ge=0, le=1, description="Map values above this are boundary when placing seeds.")
+    threshold: float = Field(0.3, ge=0, le=1, description="Map values above this are boundary when placing seeds.")
     apply_dt_2d: bool | None = Field(None, description="Measure distances within slices. Automatic: as `apply_ws_2d`.")
     apply_ws_2d: bool | None = Field(
         None,
@@ -28,7 +28,9 @@ class WatershedConfig(Config, file="watershed"):
     apply_filters_2d: bool = Field(False, description="Smooth within slices also in the 3-D watershed.")
     alpha: float = Field(0.8, ge=0, le=1, description="Weight of the map in the height; the rest is for the distance.")
     size_filter: NonNegativeInt = Field(25, description="Voxels; smaller fragments go to their neighbours.")
-    halo: Halo = Field((0, 0, 0), description="Voxels of context around each block (z, y, x).")
+    halo: Halo | None = Field(
+        None, description="Voxels of context (z, y, x), which lets fragments cross block faces. Automatic: 8 pixels."
+    )
     channel_begin: NonNegativeInt | None = Field(None, description="First channel to use. Automatic: global.config's.")
     channel_end: PositiveInt | None = Field(None, description="End of the channels to use.")
     agglomerate_channels: Aggregation = Field("mean", description="How several channels become one.")

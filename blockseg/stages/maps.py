@@ -144,14 +144,16 @@ class MapStage(MaskedStage):
         raw = self.source.read_channels(box, slice(channel, channel + 1))
         position = first_position(np.abs(values - 0.5) > 0.5 + _SLACK, box)[1]
         return DataError(
-            f"{self.source.location} has values from {np.nanmin(raw):g} to {np.nanmax(raw):g} near (z, y, x) = {position}, "
+            f"{self.source.location} has values from {np.nanmin(raw):g} to {np.nanmax(raw):g} "
+            f"near (z, y, x) = {position}, "
             f'outside {expected[0]:g}..{expected[1]:g}. Declare its range, as in "value_range": [0, 255], in '
             f"{config_path(self.config_dir, 'global')} (--value-range). Logits need a sigmoid first."
         )
 
     def _check_channels(self) -> None:
         count, (begin, end), offsets = self.source.n_channels, self.reading.channels, self.reading.offsets
-        found = f"{self.source.location} has {count} channel(s) (axes {self.source.axes!r}, shape {self.source.array.shape})"
+        source = self.source
+        found = f"{source.location} has {count} channel(s) (axes {source.axes!r}, shape {source.array.shape})"
         if offsets and len(offsets) != count:
             raise DataError(f'{found}, but there are {len(offsets)} offsets. Give one per channel, or set "axes".')
         if offsets and not np.any(offsets, axis=1).all():
@@ -189,7 +191,7 @@ class MapStage(MaskedStage):
         elif self.judges_polarity() and looks_inverted(whole):
             change = "Remove" if self.reading.invert else "Set"
             message = (
-                f"{self.source.location} looks inverted: boundaries must be high, but its thin sheets are low"
+                f"{self.source.location} looks inverted: boundaries must be high, but most of it is"
                 f'{" after inverting" * self.reading.invert}. {change} "invert_inputs": true in {place} (--invert).'
             )
             warnings.warn(message, BlocksegWarning, stacklevel=1)

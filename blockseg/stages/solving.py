@@ -73,7 +73,7 @@ class _Solving(ProblemStage):
         if not cut_short:
             return {}
         message = (
-            f"{self.label} was cut short by its time limit, so the result is valid but could be better. To go on, raise "
+            f"{self.label} was cut short by its time limit; the result is valid but could be better. To go on, raise "
             f'"time_limit_solver" or "time_limit" in {config_path(self.config_dir, self.config.file)} and run again.'
         )
         warnings.warn(message, BlocksegWarning, stacklevel=1)

@@ -1,5 +1,6 @@
 """From the map to fragments: each block on its own into scratch, and then with consecutive ids into the output."""
 
+import math
 from collections.abc import Sequence
 from functools import cached_property
 from importlib.util import find_spec
@@ -17,20 +18,17 @@ from blockseg.errors import ConfigError
 from blockseg.stages.configs import FindLabelingConfig, FindUniquesConfig, WatershedConfig, WriteConfig
 from blockseg.stages.maps import MapStage, inverts
 from blockseg.storage import Location, Volume
+from blockseg.storage.block_labels import BlockLabels
 from blockseg.storage.blocks import Block, box_within
 from blockseg.storage.store import Store
-from blockseg.storage.tables import write_table
 
+_HALO = 8
 _THICK_SLICES = 3  # from this ratio of slice thickness to pixel size, neighbouring slices overlap too little
 
 
 def block_labels_store(stage: Stage, output: Location, step: str = "watershed") -> Store:
     """Return the scratch folder for the block-local labels that become `output`."""
     return Store(Location(str(stage.run_folder.scratch), f"{step}_{digest(output)[:8]}"))
-
-
-def _labels_in(store: Store) -> Location:
-    return Location(str(store.path / "blocks.n5"), "labels")
 
 
 class BlockLabelsStage(MapStage):
@@ -40,7 +38,7 @@ class BlockLabelsStage(MapStage):
     output_key = KeyParameter()
 
     def label_block(self, block: Block) -> tuple[np.ndarray, int]:
-        """Return uint32 labels, 0 for background, and the largest one."""
+        """Return uint32 labels, 0 for background, and the number of fragments that the block owns."""
         raise NotImplementedError
 
     @property
@@ -50,25 +48,21 @@ class BlockLabelsStage(MapStage):
     def products(self) -> Sequence[Product]:
         return [Folder(self.scratch, scratch=True)]
 
-    def prepare(self) -> None:
-        if not storage.exists(_labels_in(self.scratch)):
-            grid = self.grid
-            storage.create_volume(_labels_in(self.scratch), grid.shape, np.uint32, grid.block_shape, scratch=True)
-
     @cached_property
-    def _sink(self) -> Volume:
-        return storage.open_volume(_labels_in(self.scratch), writable=True)
+    def labels(self) -> BlockLabels:
+        return BlockLabels(self.scratch, self.grid)
+
+    def prepare(self) -> None:
+        self.labels.create()
 
     def process_block(self, block: Block) -> int:
         labels, count = self.label_block(block)
         if count:
-            self._sink.write(block.box, labels)
+            self.labels.volume.write(block.box, labels)
         return count
 
     def finish(self, results: dict[int, Any]) -> dict[str, Any]:
-        offsets = np.cumsum([0, *results.values()], dtype=np.uint64)
-        write_table(self.scratch.file("index"), blocks=np.fromiter(results, np.int64), offsets=offsets)
-        return {"fragments": int(offsets[-1])}
+        return {"fragments": self.labels.finish(results)}
 
 
 class Watershed(BlockLabelsStage):
@@ -122,28 +116,38 @@ class Watershed(BlockLabelsStage):
             return [channel for channel in channels if not offsets[channel][0]] or channels
         return channels
 
+    @cached_property
+    def halo(self) -> tuple[int, ...]:
+        if self.config.halo is not None or self.config.engine == "vigra":
+            return self.config.halo or (0, 0, 0)
+        pitch = self.recipe["pixel_pitch"]
+        z, y, x = (math.ceil(_HALO * min(pitch) / side) for side in pitch)
+        return (0 if self.recipe["apply_ws_2d"] and self.recipe["apply_dt_2d"] else z, y, x)
+
     def memory(self) -> float:
-        return self.block_memory(self.config.halo)
+        return self.block_memory(self.halo)
 
     def label_block(self, block: Block) -> tuple[np.ndarray, int]:
-        from blockseg.kernels import watershed
+        from blockseg.kernels import stitching, watershed
 
-        box, recipe = block.padded(self.config.halo), watershed.Recipe(**self.recipe)
-        inner, mask = box_within(block.box, box), self.inside(box)
-        if mask is not None and not mask[inner].any():
+        box, recipe = block.padded(self.halo), watershed.Recipe(**self.recipe)
+        core, mask = box_within(block.box, box), self.inside(box)
+        if mask is not None and not mask[core].any():
             return np.zeros(block.shape, np.uint32), 0
-        boundaries = self.read_boundaries(box, self.config.agglomerate_channels, mask)
         if self.config.engine == "vigra":
             from blockseg.kernels.vigra_watershed import vigra_watershed
 
-            labels, count = vigra_watershed(boundaries, mask, recipe)
-        else:
-            labels, count = watershed.watershed(boundaries, mask, recipe)
-        return (
-            (labels, count)
-            if box == block.box
-            else watershed.split_after_crop(labels[inner], boundaries[inner], recipe)
-        )
+            boundaries = self.read_boundaries(box, self.config.agglomerate_channels, mask)
+            whole = vigra_watershed(boundaries, mask, recipe)
+            return whole if box == block.box else watershed.split_after_crop(whole[0][core], boundaries[core], recipe)
+        boundaries = stitching.wall_in(self.read_boundaries(box, self.config.agglomerate_channels, mask), core)
+        flooded = watershed.flood_from_seeds(boundaries, mask, recipe)
+        del boundaries
+        if box == block.box:
+            return flooded.labels, flooded.count
+        labels, count, guests = stitching.crop(flooded, core, recipe.apply_ws_2d)
+        self.labels.write_guests(block, [stitching.face_of(labels, face) for face in range(6)], **guests._asdict())
+        return labels, count
 
 
 class WriteFragments(VolumeStage):
@@ -171,21 +175,13 @@ class WriteFragments(VolumeStage):
         return self.config.chunks
 
     @cached_property
-    def _labels(self) -> Volume:
-        return storage.open_volume(_labels_in(self.scratch))
+    def labels(self) -> BlockLabels:
+        return BlockLabels(self.scratch, self.grid)
 
     def compute(self, block: Block) -> np.ndarray:
-        place = int(np.searchsorted(self.block_ids, block.id))
-        offset, end = self.scratch["index"].rows("offsets", place, place + 2)
-        if offset == end:
-            return np.zeros(block.shape, np.uint64)
-        labels = self._labels.read(block.box)
-        fragments = np.add(labels, offset, dtype=np.uint64)
-        if not labels.all():
-            fragments[labels == 0] = 0
-        return fragments
+        return self.labels.read(block)
 
     def finish(self, results: dict[int, Any]) -> dict[str, Any]:
-        count = int(self.scratch["index"]["offsets"][-1])
+        count = int(self.labels.offsets[-1])
         self.result.update_attrs({"maxId": count})
         return {"fragments": count}
