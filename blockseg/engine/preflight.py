@@ -23,17 +23,23 @@ def check_stages(stages: Sequence[Stage]) -> None:
     check_config_dir(stages[0].config_dir, stages[0].overrides)
     written: set[Location] = set()
     read: set[Location] = set()
+    only_volumes: dict[Location, Location] = {}
     for stage in map(Stage.fresh, stages):
         for source in stage.inputs():
             location = source.location if isinstance(source, Store) else source
             if location not in written:
                 identity(source)
-                read.add(_canonical(source))
+                found = location if isinstance(source, Store) else storage.open_array(source).location
+                read.add(_canonical(found))
+                if found.key and not location.key:
+                    only_volumes[_canonical(location)] = found
         for product in stage.products():
             if _canonical(product.location) in read or product.location in written:
                 raise DataError(
                     f"{product.location} is both an output and an input, or two outputs. Give each its own name."
                 )
+            if found_alone := only_volumes.get(_canonical(Location(product.location.path))):
+                raise DataError(f"{found_alone.path} is to take an output too, so name the input in it: {found_alone}.")
             product.check(stage.overwrite)
             written.add(product.location)
         stage.settings()
@@ -45,13 +51,9 @@ def config_files(stage: Stage, resources: Resources) -> dict[str, str]:
     return {key: str(config_path(stage.config_dir, file)) for key, file in resources.files.items()}
 
 
-def _canonical(source: Location | Store) -> Location:
-    """Return one spelling for the many that links and omitted keys allow."""
-    if isinstance(source, Store):
-        source = source.location
-    elif not source.key and storage.exists(source):
-        source = storage.open_array(source).location
-    return source if source.is_remote else Location(str(Path(source.path, source.key).resolve()))
+def _canonical(location: Location) -> Location:
+    """Return one spelling for the many that links allow."""
+    return Location(str(location) if location.is_remote else str(Path(location.path, location.key).resolve()))
 
 
 def _check_resources(stage: Stage) -> None:
