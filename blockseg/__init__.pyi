@@ -18,12 +18,16 @@ from .stages.watershed import Watershed as Watershed
 from .stages.watershed import WriteFragments as WriteFragments
 from .stages.write import WriteAssignments as WriteAssignments
 from .stages.write import WriteSegmentation as WriteSegmentation
+from .tools.read_problem import read_problem as read_problem
+from .tools.solve import solve_multicut as solve_multicut
+from .tools.write_problem import write_problem as write_problem
 from .version import __version__ as __version__
 from .workflows.conversion import ConversionWorkflow as ConversionWorkflow
 from .workflows.conversion import DownscalingWorkflow as DownscalingWorkflow
 from .workflows.fragments import WatershedWorkflow as WatershedWorkflow
 from .workflows.multicut import MulticutSegmentationWorkflow as MulticutSegmentationWorkflow
 from .workflows.multicut import MulticutWorkflow as MulticutWorkflow
+from .workflows.mutex_watershed import MwsWorkflow as MwsWorkflow
 from .workflows.problem import EdgeCostsWorkflow as EdgeCostsWorkflow
 from .workflows.problem import EdgeFeaturesWorkflow as EdgeFeaturesWorkflow
 from .workflows.problem import GraphWorkflow as GraphWorkflow

@@ -1,0 +1,126 @@
+"""Stores a user's own graph as a problem for `MulticutWorkflow`."""
+
+import hashlib
+import math
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from blockseg.engine.products import Folder
+from blockseg.errors import ConfigError, DataError
+from blockseg.kernels import grouping
+from blockseg.kernels.edge_lists import checked_edges
+from blockseg.storage import Location
+from blockseg.storage.blocks import Grid
+from blockseg.storage.graph import Numbering, finish_graph, write_shard
+from blockseg.storage.node_index import index_arrays, range_arrays
+from blockseg.storage.problem import Problem
+from blockseg.storage.store import Store
+from blockseg.storage.tables import write_table
+
+_NODES_PER_RANGE = 2**21
+_NODES_PER_BLOCK = 50_000
+_MAX_POSITION = 2**40
+_MAX_GRID = 2**62
+
+
+def write_problem(
+    problem_path: str | os.PathLike[str],
+    edges: ArrayLike,
+    costs: ArrayLike,
+    positions: ArrayLike,
+    *,
+    block_shape: Sequence[int] | None = None,
+    overwrite: bool = False,
+) -> None:
+    """Store nodes 0 to N - 1 at `positions` (N, 3), in voxels, with their edges and costs.
+
+    Positive costs attract, and those of duplicate edges are summed. `block_shape` gives the blocks of the first
+    scale; by default they are cubes of some 50,000 nodes.
+    """
+    points = _checked_positions(positions)
+    pairs, values, _ = checked_edges(edges, costs, len(points))
+    grid = _grid(points, block_shape)
+    problem = Problem(Location(os.fspath(problem_path)).absolute().path)
+    folders = [Folder(store) for store in (problem.graph, problem.nodes, problem.costs)]
+    for folder in folders:
+        folder.check(overwrite)
+    content = hashlib.sha256(repr(grid.block_shape).encode())
+    for array in (pairs, values, points):
+        content.update(array.reshape(-1).data)
+    fingerprint = content.hexdigest()[:20]
+    for folder in folders:
+        folder.begin(fingerprint)
+
+    owners = np.ravel_multi_index(tuple((points // grid.block_shape).astype(np.int64).T), grid.counts)
+    numbering = _write_nodes(problem.nodes, owners)
+    ids = np.argsort(owners, kind="stable")
+    dense = np.empty(len(ids), np.uint32)
+    dense[ids] = np.arange(len(ids))
+    shards: dict[int, Any] = {}
+    for block, (shard_edges, shard_costs) in shard_edge_list(dense[pairs], values, numbering):
+        own = ids[numbering.span(block).start : numbering.span(block).stop]
+        nodes = {"ids": own.astype(np.uint64), "centres": points[own].astype(np.float32)}
+        shards[block] = write_shard(problem.graph, block, numbering, shard_edges, **nodes)
+        write_table(problem.costs.file(block), costs=shard_costs)
+    finish_graph(problem.graph, grid, numbering, shards)
+    problem.graph.update_attrs({"rows": fingerprint, "maxId": len(points) - 1})
+    problem.costs.update_attrs({"rows": fingerprint})
+    for folder in folders:
+        folder.seal(fingerprint, fingerprint)
+
+
+def shard_edge_list(
+    edges: np.ndarray, costs: np.ndarray, numbering: Numbering
+) -> Iterator[tuple[int, tuple[np.ndarray, np.ndarray]]]:
+    """Yield each block with the sorted, distinct edges that it owns and their costs."""
+    highs = np.maximum(edges[:, 0], edges[:, 1])
+    order = np.argsort(highs, kind="stable")
+    cuts = np.searchsorted(highs[order], numbering.offsets.astype(highs.dtype))
+    for place, block in enumerate(numbering.blocks.tolist()):
+        rows = order[cuts[place] : cuts[place + 1]]
+        pairs, starts, within = grouping.group_pairs(*edges[rows].T.astype(np.int64))
+        yield block, (pairs, grouping.combine(costs[rows], starts, within))
+
+
+def _checked_positions(positions: ArrayLike) -> np.ndarray:
+    points = np.asarray(positions)
+    if points.ndim != 2 or points.shape[1] != 3 or not len(points) or points.dtype.kind not in "uif":
+        raise DataError(f"positions must be numbers of shape (N, 3), not {points.dtype} of shape {points.shape}.")
+    if (wrong := ~((points >= 0) & (points < np.float64(_MAX_POSITION))).all(axis=1)).any():
+        node = int(wrong.argmax())
+        raise DataError(
+            f"Node {node} is at {points[node].tolist()}, but positions are voxels from 0 to {_MAX_POSITION:,}."
+        )
+    return np.ascontiguousarray(points)
+
+
+def _grid(points: np.ndarray, block_shape: Sequence[int] | None) -> Grid:
+    shape = points.max(axis=0).astype(np.int64) + 1
+    if block_shape is None:
+        extent = shape - points.min(axis=0).astype(np.int64)
+        side = int(extent.max())
+        while side > 1 and math.prod((-(-extent // side)).tolist()) * _NODES_PER_BLOCK < len(points):
+            side = int(side * 0.8)
+        block_shape = [side] * 3
+    if len(block_shape) != 3 or not all(side >= 1 and side == int(side) for side in block_shape):
+        raise ConfigError(f"block_shape must be three whole numbers from 1 up, not {block_shape}.")
+    grid = Grid(shape.tolist(), block_shape)
+    if math.prod(grid.counts) > _MAX_GRID:
+        raise ConfigError(
+            f"Blocks of {grid.block_shape} are too many for positions up to {grid.shape}. Use larger ones."
+        )
+    return grid
+
+
+def _write_nodes(store: Store, owners: np.ndarray) -> Numbering:
+    first_ids = np.arange(0, len(owners), _NODES_PER_RANGE, dtype=np.uint64)
+    for number, first in enumerate(first_ids.tolist()):
+        part = owners[first : first + _NODES_PER_RANGE]
+        write_table(store.file(number), **range_arrays(np.arange(first, first + len(part), dtype=np.uint64), part))
+    index = index_arrays(store, first_ids)
+    write_table(store.file("index"), **index)
+    return Numbering(index["blocks"], index["offsets"])
