@@ -25,6 +25,7 @@ from .version import __version__ as __version__
 from .workflows.conversion import ConversionWorkflow as ConversionWorkflow
 from .workflows.conversion import DownscalingWorkflow as DownscalingWorkflow
 from .workflows.fragments import WatershedWorkflow as WatershedWorkflow
+from .workflows.learning import LearningWorkflow as LearningWorkflow
 from .workflows.multicut import MulticutSegmentationWorkflow as MulticutSegmentationWorkflow
 from .workflows.multicut import MulticutWorkflow as MulticutWorkflow
 from .workflows.mutex_watershed import MwsWorkflow as MwsWorkflow

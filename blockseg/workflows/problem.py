@@ -1,6 +1,6 @@
 """From fragments to a multicut problem: graph, features and costs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import luigi
@@ -8,16 +8,30 @@ import luigi
 from blockseg.engine.parameters import JsonParameter, KeyParameter, PathParameter
 from blockseg.engine.workflow import Step, Workflow
 from blockseg.errors import ConfigError
-from blockseg.stages.costs import Costs
+from blockseg.stages.costs import NODE_LABEL_MODES, Costs, NodeLabelCosts
 from blockseg.stages.extraction import ExtractFeatures, ExtractGraph
 from blockseg.stages.merging import IndexNodes, MergeFeatures, MergeGraph
+from blockseg.stages.prediction import Predict
 from blockseg.storage import Location
 from blockseg.storage.problem import Problem
 from blockseg.storage.store import Store
+from blockseg.workflows.overlaps import OverlapWorkflow
 
 
-def _at(prefix: str, store: Store) -> dict[str, Any]:
-    return {f"{prefix}_path": store.location.path, f"{prefix}_key": store.location.key}
+def at(prefix: str, place: Store | Location) -> dict[str, Any]:
+    """Return the arguments `<prefix>_path` and `<prefix>_key`."""
+    path, key = place.location if isinstance(place, Store) else place
+    return {f"{prefix}_path": path, f"{prefix}_key": key}
+
+
+def named_datasets(workflow: Workflow, parameter: str) -> dict[str, Location]:
+    """Return the datasets in a parameter of the form `{name: (path, key)}`."""
+    given = getattr(workflow, parameter) or {}
+    if not isinstance(given, Mapping) or not all(
+        isinstance(pair, tuple) and list(map(type, pair)) == [str, str] and pair[0] for pair in given.values()
+    ):
+        raise ConfigError(f"{parameter} must be {{name: (path, key)}}, not {JsonParameter().serialize(given)}.")
+    return {name: Location(*pair) for name, pair in given.items()}
 
 
 class GraphWorkflow(Workflow):
@@ -33,9 +47,9 @@ class GraphWorkflow(Workflow):
 
     def steps(self) -> Iterator[Step]:
         graph = Store(Location(self.graph_path, self.output_key))
-        yield ExtractGraph, self.pair("input") | _at("output", graph.sibling("blocks"))
-        yield IndexNodes, _at("output", graph)
-        yield MergeGraph, _at("output", graph)
+        yield ExtractGraph, self.pair("input") | at("output", graph.sibling("blocks"))
+        yield IndexNodes, at("output", graph)
+        yield MergeGraph, at("output", graph)
 
 
 class EdgeFeaturesWorkflow(Workflow):
@@ -56,15 +70,15 @@ class EdgeFeaturesWorkflow(Workflow):
     def steps(self) -> Iterator[Step]:
         features = Store(self.location("output"))
         merging = self.pair("output") | {"max_jobs": self.max_jobs_merge or self.max_jobs}
-        yield ExtractFeatures, self.pair("input") | self.pair("labels") | _at("output", features.sibling("blocks"))
+        yield ExtractFeatures, self.pair("input") | self.pair("labels") | at("output", features.sibling("blocks"))
         yield IndexNodes, merging
-        yield MergeFeatures, merging | _at("features", features) | self.pair("graph")
+        yield MergeFeatures, merging | at("features", features) | self.pair("graph")
 
 
 class EdgeCostsWorkflow(Workflow):
-    """Turns edge features into costs."""
+    """Turns edge features into costs: by their mean or by a model, and then as the labels of the nodes demand."""
 
-    parts = (Costs,)
+    parts = (Predict, Costs, OverlapWorkflow)
 
     features_path = PathParameter()
     features_key = KeyParameter()
@@ -76,9 +90,23 @@ class EdgeCostsWorkflow(Workflow):
     rf_path = PathParameter(default="")
 
     def steps(self) -> Iterator[Step]:
-        if self.rf_path or self.node_label_dict:
-            raise ConfigError("rf_path and node_label_dict are not supported.")
-        yield Costs, self.pair("features") | self.pair("output")
+        features, output = self.pair("features"), Store(self.location("output"))
+        volumes = named_datasets(self, "node_label_dict")
+        if unknown := sorted(volumes.keys() - NODE_LABEL_MODES.keys()):
+            raise ConfigError(f"node_label_dict names {unknown}, but its modes are: {', '.join(NODE_LABEL_MODES)}.")
+        if volumes and not self.seg_path:
+            raise ConfigError("node_label_dict needs the fragments. Give them as seg_path and seg_key.")
+        if self.rf_path:
+            yield Predict, features | at("output", output.sibling("predicted")) | self.given("rf_path")
+        costs = output.sibling("plain") if volumes else output
+        yield Costs, (at("features", output.sibling("predicted")) if self.rf_path else features) | at("output", costs)
+        tables = {mode: output.sibling(f"{mode}_labels") for mode in sorted(volumes)}
+        for mode, table in tables.items():
+            labels = self.pair("seg", to="input") | at("labels", volumes[mode])
+            yield OverlapWorkflow, labels | at("table", table) | {"prefix": mode}
+        if volumes:
+            keys = {"costs_key": costs.location.key, "tables": {mode: t.location.key for mode, t in tables.items()}}
+            yield NodeLabelCosts, features | self.pair("output") | keys
 
 
 class ProblemWorkflow(Workflow):
@@ -102,10 +130,10 @@ class ProblemWorkflow(Workflow):
     def steps(self) -> Iterator[Step]:
         problem = Problem(self.problem_path)
         volumes = self.pair("input") | self.pair("ws", to="labels") | self.pair("mask")
-        merging = _at("output", problem.graph) | {"max_jobs": self.max_jobs_merge or self.max_jobs}
-        yield ExtractFeatures, volumes | _at("output", problem.graph.sibling("blocks"))
+        merging = at("output", problem.graph) | {"max_jobs": self.max_jobs_merge or self.max_jobs}
+        yield ExtractFeatures, volumes | at("output", problem.graph.sibling("blocks"))
         yield IndexNodes, merging
-        yield MergeFeatures, merging | _at("features", problem.features) | self.given("sanity_checks")
+        yield MergeFeatures, merging | at("features", problem.features) | self.given("sanity_checks")
         if self.compute_costs:
-            stores = _at("features", problem.features) | _at("output", problem.costs)
+            stores = at("features", problem.features) | at("output", problem.costs)
             yield EdgeCostsWorkflow, stores | self.pair("ws", to="seg") | self.given("rf_path", "node_label_dict")
