@@ -4,29 +4,32 @@ from collections.abc import Iterator
 
 import luigi
 
-from blockseg.engine.parameters import KeyParameter, PathParameter
-from blockseg.engine.workflow import Step, Workflow
-from blockseg.errors import ConfigError
+from blockseg.engine.workflow import Step
+from blockseg.stages.method_configs import SliceAgglomerationConfig
+from blockseg.stages.refining import Agglomerate, TwoPassWatershed
+from blockseg.stages.stitching import SliceCosts
 from blockseg.stages.watershed import Watershed, WriteFragments
+from blockseg.workflows.stitching import BlockLabelsWorkflow
 
 
-class WatershedWorkflow(Workflow):
+class WatershedWorkflow(BlockLabelsWorkflow):
     """Writes fragments with consecutive ids from 1, and 0 outside the mask."""
 
-    parts = (Watershed, WriteFragments)
+    parts = (Watershed, TwoPassWatershed, Agglomerate, SliceAgglomerationConfig, WriteFragments)
 
-    input_path = PathParameter()
-    input_key = KeyParameter()
-    output_path = PathParameter()
-    output_key = KeyParameter()
-    mask_path = PathParameter(default="")
-    mask_key = KeyParameter(default="")
     two_pass = luigi.BoolParameter(default=False)
     agglomeration = luigi.BoolParameter(default=False)
+    slice_agglomeration = luigi.BoolParameter(default=False)
+    max_jobs_slice_agglomeration = luigi.IntParameter(default=8)
 
     def steps(self) -> Iterator[Step]:
-        if self.two_pass or self.agglomeration:
-            raise ConfigError("The two-pass and the agglomerated watershed are not supported.")
-        volumes = self.pair("input") | self.pair("output")
-        yield Watershed, volumes | self.pair("mask")
-        yield WriteFragments, volumes
+        volumes = self.pair("input") | (self.unstitched("output") if self.slice_agglomeration else self.pair("output"))
+        masked, first = volumes | self.pair("mask"), TwoPassWatershed if self.two_pass else Watershed
+        yield first, masked
+        if self.agglomeration:
+            yield Agglomerate, masked | {"two_pass": self.two_pass, "within_slices": self.slice_agglomeration}
+        yield WriteFragments, volumes | {"step": (Agglomerate if self.agglomeration else first).name}
+        if self.slice_agglomeration:
+            jobs = {"max_jobs": min(self.max_jobs, self.max_jobs_slice_agglomeration)}
+            for kind, arguments in self.stitching(SliceAgglomerationConfig.file, (SliceCosts, self.given("two_pass"))):
+                yield kind, arguments | jobs

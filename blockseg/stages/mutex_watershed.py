@@ -1,0 +1,66 @@
+"""The mutex watershed, block by block."""
+
+import numpy as np
+from pydantic import TypeAdapter, ValidationError
+
+from blockseg.engine.config import Halo
+from blockseg.engine.parameters import JsonParameter
+from blockseg.errors import ConfigError
+from blockseg.stages.method_configs import MwsConfig
+from blockseg.stages.watershed import BlockLabelsStage
+from blockseg.storage.blocks import Block, box_within
+
+_BYTES_PER_VOXEL, _BYTES_PER_EDGE = 90, 22
+
+
+class MwsBlocks(BlockLabelsStage):
+    name = "mws_blocks"
+    config_classes = (MwsConfig,)
+    kernels = ("basins",)
+
+    halo = JsonParameter(default=None)
+
+    @property
+    def bytes_per_voxel(self) -> float:  # type: ignore[override]
+        return _BYTES_PER_VOXEL + _BYTES_PER_EDGE * len(self.offsets)
+
+    @property
+    def offsets(self) -> list[tuple[int, int, int]]:
+        return self.reading.offsets or []
+
+    def check(self) -> None:
+        try:
+            TypeAdapter(Halo | None).validate_python(self.halo, strict=True)
+        except ValidationError:
+            raise ConfigError(f"halo must be None or three voxel counts (z, y, x), not {self.halo!r}.") from None
+        super().check()
+        lengths = [sum(map(abs, offset)) for offset in self.offsets]
+        if 1 not in lengths or max(lengths) == 1:
+            raise ConfigError(
+                "The mutex watershed needs offsets to face neighbours, which attract, and longer ones, which repel. "
+                f"The offsets {self.offsets} lack one kind; without long ones, use the multicut."
+            )
+
+    def memory(self) -> float:
+        return self.block_memory(self.halo or (0, 0, 0))
+
+    def label_block(self, block: Block) -> tuple[np.ndarray, int]:
+        from blockseg.kernels import watershed
+        from blockseg.kernels.mutex_watershed import mutex_watershed
+
+        box, config = block.padded(self.halo or (0, 0, 0)), self.config
+        inner, mask = box_within(block.box, box), self.inside(box)
+        if mask is not None and not mask[inner].any():
+            return np.zeros(block.shape, np.uint32), 0
+        lengths = np.abs(self.offsets).sum(axis=1)
+        channels = np.argsort(lengths > 1, kind="stable").tolist()
+        values = np.stack([self.read_channel(box, channel, mask) for channel in channels])
+        heights = values[: np.count_nonzero(lengths == 1)].mean(axis=0)[inner]
+        random = np.random.default_rng(block.id)
+        for channel in values if config.noise_level else ():
+            channel += config.noise_level * random.random(channel.shape, np.float32)
+        offsets = [self.offsets[channel] for channel in channels]
+        labels = mutex_watershed(values, offsets, mask, config.strides, random if config.randomize_strides else None)
+        del values
+        tidying = watershed.Recipe(1, 0, 0, 1, config.size_filter, apply_dt_2d=False, apply_ws_2d=False)
+        return watershed.split_after_crop(labels[inner], heights, tidying)

@@ -1,0 +1,115 @@
+"""Joins labels that were made block by block, by a multicut that cuts more readily within blocks than between."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import luigi
+import numpy as np
+
+from blockseg.engine.config import CONFIG_FILES
+from blockseg.engine.config_files import config_path
+from blockseg.engine.products import Folder, Product
+from blockseg.errors import ConfigError
+from blockseg.kernels.costs import probabilities_to_costs
+from blockseg.stages.configs import WatershedConfig
+from blockseg.stages.method_configs import SliceAgglomerationConfig, StitchingConfig, TwoPassConfig
+from blockseg.stages.refining import inverts_like
+from blockseg.stages.solving import ProblemStage, SolveGlobal, SolveSubproblems
+from blockseg.stages.watershed import Watershed
+from blockseg.storage import Location
+from blockseg.storage.graph import ShardedGraph
+from blockseg.storage.store import Store
+from blockseg.storage.tables import write_table
+
+_APART = -1e-6  # repels, but is too weak to keep a block from settling what it holds
+
+
+class _Stitching(ProblemStage):
+    """`variant` is also the name of the config file."""
+
+    @property
+    def config_classes(self) -> Sequence[Any]:  # type: ignore[override]
+        return (CONFIG_FILES[self.variant],)
+
+    @property
+    def label(self) -> str:
+        return f"{self.variant}_{super().label}"
+
+
+class SolveStitchingSubproblems(_Stitching, SolveSubproblems):  # type: ignore[override]
+    pass
+
+
+class SolveStitching(_Stitching, SolveGlobal):  # type: ignore[override]
+    pass
+
+
+class StitchingCosts(_Stitching):
+    name = "costs"
+
+    @cached_property
+    def graph(self) -> ShardedGraph:
+        return self.problem.level(0)
+
+    @cached_property
+    def described(self) -> dict[str, Any]:
+        return self.problem.features.attrs
+
+    def inputs(self) -> Sequence[Location | Store]:
+        return [self.problem.graph, self.problem.features]
+
+    def products(self) -> Sequence[Product]:
+        return [Folder(self.problem.costs)]
+
+    def memory(self) -> float:
+        return 1.0
+
+    def units(self) -> np.ndarray:
+        return self.graph.blocks
+
+    def process(self, unit: int) -> None:
+        edges, features = self.problem.graph[unit]["edges"].astype(np.int64), self.problem.features[unit]["features"]
+        crossing = edges[:, 0] < self.graph.numbering.span(unit).start
+        weights = features[:, -1] / self.described["largest_count"]
+        costs = self.costs(edges, features[:, 0].astype(np.float64), crossing, weights)
+        write_table(self.problem.costs.file(unit), costs=costs.astype(np.float32))
+
+    def costs(self, edges: np.ndarray, boundaries: np.ndarray, crossing: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        config = self.load(StitchingConfig)
+        return _biased(boundaries, crossing, config.beta1, config.beta2) * weights
+
+    def finish(self, results: dict[int, Any]) -> None:
+        self.problem.costs.update_attrs({"rows": self.described["rows"]})
+
+
+class SliceCosts(StitchingCosts):
+    """Costs by which only fragments of the same slice can merge."""
+
+    two_pass = luigi.BoolParameter(default=False)
+
+    def inverts(self) -> bool:
+        return inverts_like(self, self.config, self.load(TwoPassConfig if self.two_pass else WatershedConfig))
+
+    def settings(self) -> dict[str, Any]:
+        return super().settings() | {"invert": self.inverts()}
+
+    def check(self) -> None:
+        watershed = next(stage for stage in self.upstream() if isinstance(stage, Watershed)).fresh()
+        if not watershed.recipe["apply_ws_2d"]:
+            raise ConfigError(
+                "slice_agglomeration needs fragments that lie within slices. "
+                f'Set "apply_ws_2d": true in {config_path(self.config_dir, watershed.config.file)}.'
+            )
+
+    def costs(self, edges: np.ndarray, boundaries: np.ndarray, crossing: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        config = self.load(SliceAgglomerationConfig)
+        if self.inverts() and not self.described["inverted"]:
+            boundaries = 1 - boundaries
+        centres = self.graph.numbering.gather(self.problem.graph, "centres", edges.reshape(-1), (np.float32, 3))
+        in_slice = np.equal(*centres[:, 0].reshape(-1, 2).T)
+        return np.where(in_slice, _biased(boundaries, crossing, config.beta_stitch, config.beta) * weights, _APART)
+
+
+def _biased(boundaries: np.ndarray, crossing: np.ndarray, between: float, within: float) -> np.ndarray:
+    return np.where(crossing, probabilities_to_costs(boundaries, between), probabilities_to_costs(boundaries, within))

@@ -1,0 +1,61 @@
+import numpy as np
+import pytest
+
+import blockseg
+from blockseg.errors import BlocksegError
+from tests.methods.cells import affinities_of, cells
+from tests.support import same_partition
+
+OFFSETS = [[0, 0, -4], [-1, 0, 0], [0, -1, 0], [0, 0, -1], [-3, 0, 0], [0, -4, 0]]
+TRUTH = np.kron(cells((3, 9, 10), 6), np.ones((4, 5, 5), "uint64"))
+
+
+@pytest.fixture
+def project(project):
+    project.put("affinities", affinities_of(TRUTH, OFFSETS))
+    project.configure("global", block_shape=[8, 24, 32])
+    return project
+
+
+def segment(project, offsets=OFFSETS, **options):
+    places = project.at(input="affinities", output="segments")
+    blockseg.run(blockseg.MwsWorkflow(**project.common, **places, offsets=offsets, **options), progress=False)
+    return project.get("segments")
+
+
+def test_stitched_blocks_give_the_cells(project):
+    assert same_partition(segment(project), TRUTH)
+
+
+def test_affinities_that_are_high_inside_with_halo_mask_and_strides(project):
+    mask = np.ones(TRUTH.shape, "uint8")
+    mask[8:] = mask[:, :5] = 0
+    project.put("mask", mask)
+    project.put("affinities", 1 - affinities_of(TRUTH, OFFSETS))
+    project.configure("global", invert_inputs=True, offsets=OFFSETS)
+    project.configure("mws_blocks", strides=[1, 2, 2], randomize_strides=True, noise_level=0.01)
+    found = segment(project, None, halo=[2, 4, 4], **project.at(mask="mask"))
+    assert same_partition(found, TRUTH * mask)
+    assert np.array_equal(found > 0, mask > 0)
+
+
+def test_without_stitching_segments_end_at_block_faces(project):
+    found = segment(project, stitch_via_mc=False)
+    assert not np.isin(found[:8], found[8:]).any()
+    assert same_partition(found[:8, :24, :32], TRUTH[:8, :24, :32])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"offsets": OFFSETS[:5]}, "6 channel.*5 offsets"),
+        ({"offsets": None}, "offsets"),
+        ({"offsets": [offset[1:] for offset in OFFSETS]}, "offsets cannot be"),
+        ({"offsets": OFFSETS[1:4] * 2}, "lack one kind"),
+        ({"halo": [4, 4]}, "halo must be"),
+    ],
+)
+def test_bad_arguments_are_refused_before_any_job(project, options, message):
+    with pytest.raises(BlocksegError, match=message):
+        segment(project, **options)
+    assert not project.submitted_jobs()
