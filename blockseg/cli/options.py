@@ -1,5 +1,7 @@
 """Arguments and options that several commands share."""
 
+import re
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -60,3 +62,51 @@ def job_arguments(options: dict[str, Any], output: Location) -> dict[str, Any]:
         "config_dir": options["config_dir"] or "",
         "tmp_folder": options["tmp_folder"] or str(beside_output),
     }
+
+
+def _offsets(_ctx: click.Context, _param: click.Parameter, text: str | None) -> list[list[int]] | None:
+    numbers = [int(number) for number in re.findall(r"[-+]?\d+", text or "")]
+    if text is not None and (not numbers or len(numbers) % 3 or re.search(r"[^-+\d\s,;()\[\]]", text)):
+        raise click.BadParameter(f"{text!r} is not one z,y,x per channel, such as '-1,0,0;0,-1,0;0,0,-1'.")
+    return [numbers[first : first + 3] for first in range(0, len(numbers), 3)] or None
+
+
+def _value_range(_ctx: click.Context, _param: click.Parameter, text: str | None) -> list[float] | None:
+    try:
+        low, high = map(float, re.split(r"\s*(?:\.\.|[,:\s])\s*", text.strip())) if text else (0, 0)
+    except ValueError:
+        raise click.BadParameter(f"{text!r} is not two numbers such as 0,255.") from None
+    return [low, high] if text else None
+
+
+def map_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Add the options that say how to read a map. `map_overrides` turns them into a workflow's `overrides`."""
+    options = [
+        click.option("--invert", is_flag=True, help="The map is low on membranes, or high inside objects."),
+        click.option("--value-range", callback=_value_range, metavar="LOW,HIGH", help="The map's values for 0 and 1."),
+        click.option("--channel", type=click.IntRange(0), help="The map's boundary channel, counted from 0."),
+        click.option("--offsets", callback=_offsets, metavar="Z,Y,X;...", help="The map is affinities at these."),
+        click.option("--axes", help="The map's axis order, such as zyxc. [default: from its metadata]"),
+        click.option("--voxel-size", type=SPACING, help="Picks the 2-D or 3-D watershed. [default: from the metadata]"),
+        click.option("--block-shape", type=SHAPE, help="Voxels per block. [default: 50,512,512]"),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+def map_overrides(options: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """A flag beats the stages' own files too, so it is repeated for those that have its key."""
+    overrides: dict[str, dict[str, Any]] = defaultdict(dict)
+    overrides["global"] = {
+        key: options[key] for key in ("value_range", "axes", "voxel_size", "block_shape") if options[key]
+    }
+    if options["invert"]:
+        overrides["global"]["invert_inputs"] = True
+        overrides["watershed"]["invert_inputs"] = overrides["probs_to_costs"]["invert_inputs"] = None
+    if options["channel"] is not None:
+        overrides["global"] |= {"channel_begin": options["channel"], "channel_end": options["channel"] + 1}
+        overrides["watershed"] |= {"channel_begin": None, "channel_end": None}
+    if options["offsets"]:
+        overrides["global"]["offsets"], overrides["block_edge_features"]["offsets"] = options["offsets"], None
+    return overrides

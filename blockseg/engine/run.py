@@ -10,6 +10,7 @@ import luigi.scheduler
 import luigi.worker
 
 from blockseg.engine.parameters import BlocksegTask
+from blockseg.engine.products import Folder
 from blockseg.engine.progress import showing_progress
 from blockseg.engine.run_folder import RunFolder
 from blockseg.engine.stage import Stage
@@ -18,10 +19,11 @@ from blockseg.errors import ConfigError, StageError
 from blockseg.storage.files import write_json
 
 
-def run(task: luigi.Task, *, progress: bool = True, rerun_from: str | None = None) -> None:
+def run(task: luigi.Task, *, progress: bool = True, rerun_from: str | None = None, clean: bool = False) -> None:
     """Run a workflow or stage and all that it needs, and raise unless it is then complete.
 
     `rerun_from` names a stage to run again with all that depends on it, as after editing an input in place.
+    `clean` removes the scratch volumes at the end; receipts, logs and the problem stay.
     """
     with ExitStack() as stack:
         if isinstance(task, BlocksegTask):
@@ -42,6 +44,10 @@ def run(task: luigi.Task, *, progress: bool = True, rerun_from: str | None = Non
                 f"{task.task_family} is not complete: a task that it needs has a missing input, "
                 "or an input or config changed during the run. Check its `dependency`, and run again."
             )
+        for stage in _stages(task) if clean else ():
+            for product in stage.fresh().products():
+                if isinstance(product, Folder) and product.scratch:
+                    product.clean()
 
 
 @contextmanager
@@ -61,8 +67,12 @@ def _collecting_errors() -> Iterator[list[BaseException]]:
         yield errors
 
 
+def _stages(task: luigi.Task) -> list[Stage]:
+    return task.stages if isinstance(task, Workflow) else [task] if isinstance(task, Stage) else []
+
+
 def _invalidate(task: luigi.Task, name: str) -> None:
-    stages = task.stages if isinstance(task, Workflow) else [task] if isinstance(task, Stage) else []
+    stages = _stages(task)
     first = next((position for position, stage in enumerate(stages) if name in (stage.name, stage.label)), None)
     if first is None:
         raise ConfigError(

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from blockseg.errors import ConfigError
 
 SOLVER_OPTIONS: dict[str, dict[str, Any]] = {
-    "auto": {"cycles": 16},
+    "auto": {"cycles": 12},
     "kernighan-lin": {"warmstart": True},
     "greedy-additive": {},
     "greedy-fixation": {},

@@ -1,0 +1,96 @@
+"""The arguments that describe a segmentation, which `blockseg run` and `blockseg plan` share."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+import blockseg
+from blockseg.cli.options import DATASET, job_arguments, job_options, map_options, map_overrides
+from blockseg.engine.workflow import Workflow
+from blockseg.storage import Location
+from blockseg.workflows.conversion import with_pyramid
+
+_METHODS = {
+    "multicut": ("fragments", "beta", "n_scales", "model"),
+    "lifted": ("fragments", "beta", "n_scales", "model", "markers"),
+    "agglomerative": ("fragments", "threshold", "model"),
+    "mws": (),
+}
+
+
+def _region(_ctx: click.Context, _param: click.Parameter, text: str | None) -> dict[str, Any]:
+    if text is None:
+        return {}
+    if not (match := re.fullmatch(r"\[?(\d*):(\d*),(\d*):(\d*),(\d*):(\d*)\]?", text.replace(" ", ""))):
+        raise click.BadParameter(f"{text!r} is not three ranges such as 0:100,512:1024,:.")
+    corners = [int(number) if number else None for number in match.groups()]
+    return {"roi_begin": corners[::2], "roi_end": corners[1::2]}
+
+
+def segmentation_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    share = click.FloatRange(0, 1, min_open=True, max_open=True)
+    options = [
+        click.argument("source", type=DATASET, metavar="INPUT"),
+        click.argument("output", type=DATASET),
+        click.option("--fragments", type=DATASET, help="Use these fragments instead of making a watershed."),
+        click.option("--mask", type=DATASET, help="Segment only where this is not 0. It may be coarser."),
+        click.option("--roi", callback=_region, metavar="Z0:Z1,Y0:Y1,X0:X1", help="Only the blocks that touch this."),
+        map_options,
+        click.option("--beta", type=share, help="Above 0.5 gives more and smaller segments. [default: 0.5]"),
+        click.option("--n-scales", type=click.IntRange(0), help="Rounds of block solves. [default: as memory needs]"),
+        click.option("--model", type=click.Path(exists=True, dir_okay=False), help="Costs from `blockseg train`."),
+        click.option("--method", type=click.Choice(list(_METHODS)), default="multicut", show_default=True),
+        click.option("--markers", type=DATASET, help="For lifted: a label volume such as nuclei."),
+        click.option("--threshold", type=share, help="For agglomerative: merge boundaries below this. [default: 0.5]"),
+        click.option("--pyramid", is_flag=True, help="Make OUTPUT a multiscale pyramid (OME-Zarr labels in Zarr)."),
+        click.option("--overwrite", is_flag=True, help="Replace an OUTPUT that blockseg did not write."),
+        job_options,
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+def build_workflow(options: dict[str, Any]) -> Workflow:
+    method, output = options["method"], options["output"]
+    for name in sorted({name for names in _METHODS.values() for name in names} - set(_METHODS[method])):
+        if options[name] is not None:
+            raise click.UsageError(f"--{name.replace('_', '-')} has no effect with --method {method}.")
+    if not output.key and not output.path.lower().endswith((".tif", ".tiff")):
+        raise click.UsageError(
+            f"OUTPUT needs a container and a dataset in it, such as {Path(output.path).stem}.n5/segments."
+        )
+    overrides = map_overrides(options)
+    overrides["global"] |= options["roi"]
+    if options["beta"] is not None:
+        overrides["probs_to_costs"]["beta"] = options["beta"]
+    arguments = job_arguments(options, output) | {"overwrite": options["overwrite"], "overrides": overrides}
+    arguments |= _pair("input", options["source"]) | _pair("output", output) | _pair("mask", options["mask"])
+    workflow = blockseg.MwsWorkflow(**arguments) if method == "mws" else _from_fragments(options, arguments)
+    return with_pyramid(workflow) if options["pyramid"] else workflow
+
+
+def _from_fragments(options: dict[str, Any], arguments: dict[str, Any]) -> Workflow:
+    folder = Path(arguments["tmp_folder"])
+    arguments = arguments | _pair("ws", options["fragments"] or Location(str(folder / "fragments.n5"), "fragments"))
+    arguments |= {
+        "skip_ws": bool(options["fragments"]),
+        "problem_path": folder / "problem.n5",
+        "node_labels_key": f"{options['output'].key or 'segments'}_assignments",
+        "rf_path": options["model"],
+    }
+    if options["method"] == "agglomerative":
+        return blockseg.AgglomerativeClusteringWorkflow(**arguments, threshold=options["threshold"] or 0.5)
+    if options["method"] == "multicut":
+        return blockseg.MulticutSegmentationWorkflow(**arguments, n_scales=options["n_scales"])
+    if not options["markers"]:
+        raise click.UsageError("--method lifted needs --markers, a label volume such as nuclei.")
+    arguments |= _pair("lifted_labels", options["markers"])
+    return blockseg.LiftedMulticutSegmentationWorkflow(**arguments, n_scales=options["n_scales"])
+
+
+def _pair(prefix: str, location: Location | None) -> dict[str, Any]:
+    return {f"{prefix}_path": location.path, f"{prefix}_key": location.key} if location else {}
