@@ -26,6 +26,7 @@ class Lsf(Scheduler):
     options: ClassVar = {
         "memory_per_slot": Option("True if the site multiplies a memory reservation by the slots.", False, bool)
     }
+    plain_log_names = True
     without_effect = ("qos",)
     constraint = r"[\w(!][\w .,:&|!<>=()\[\]-]*"
     full = r"pending job threshold|job slot limit"

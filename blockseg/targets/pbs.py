@@ -26,6 +26,7 @@ class Pbs(Scheduler):
         "mail_to": Option("Addresses for the scheduler's mail, with commas between them."),
         "mail_on": Option("When to mail: any of a (abort), b (begin) and e (end).", pattern="[abej]+|n"),
     }
+    plain_log_names = True
     without_effect = ("qos",)
     full = r"would exceed|Maximum number of jobs"
     busy = r"cannot connect|Connection refused|timed out|Communication failure|End of File"

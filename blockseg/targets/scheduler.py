@@ -90,6 +90,7 @@ class Scheduler(Target):
     options: ClassVar[Mapping[str, Option]] = {}
     without_effect: ClassVar[Sequence[str]] = ()  # fields of `Request`
     constraint: ClassVar[str] = WORD
+    plain_log_names: ClassVar[bool] = False  # the scheduler has no way to quote the name of a log
 
     # Patterns, searched for without regard to case: the last in a job's logs, the others in a refusal.
     busy: ClassVar[str] = r"(?!)"
@@ -150,6 +151,8 @@ class Scheduler(Target):
 
     def write_script(self, batch: Batch) -> None:
         self.check(batch.request)
+        if self.plain_log_names and not re.fullmatch(r"[\w.+-]+", batch.name):
+            raise Refused(f"{self.name} cannot name logs after {batch.name!r}. Use only letters, digits and `_.+-`.")
         for log in batch.log(0), batch.error_log(0):
             log.parent.mkdir(parents=True, exist_ok=True)
         own = [f"{self.prefix} {directive}" for directive in self.directives(batch)]

@@ -4,7 +4,7 @@ import pytest
 
 from blockseg.targets import find_target
 from blockseg.targets.base import Batch, Busy, Cause, Refused, Request
-from tests.schedulers.jobs import REPORT, SLEEP, cause_of_death, submit
+from tests.schedulers.jobs import REPORT, SLEEP, cause_of_death, said, submit, wait_for_end
 from tests.schedulers.site import on_sites
 
 REQUEST = {"mem_limit": 1.9, "time_limit": 90, "threads_per_job": 4, "partition": "large", "groupname": "lab"}
@@ -64,6 +64,21 @@ def test_a_wrong_option_is_refused(options):
     with pytest.raises(Refused) as refusal:
         find_target("pbs").check(Request(target_options=options))
     assert refusal.value.keys == ["target_options"]
+
+
+@pytest.mark.parametrize("name", ["lsf", "pbs", "torque"])
+def test_a_stage_name_that_the_scheduler_would_expand_is_refused(tmp_path, name):
+    with pytest.raises(Refused, match="cannot name logs"):
+        find_target(name).write_script(Batch("write_%J $x", tmp_path, ["true"], Request()))
+
+
+@on_sites("pbs")
+def test_modules_are_loaded_before_the_job(site, prepare, tmp_path, monkeypatch):
+    (tmp_path / "modules.sh").write_text('module() { export NOTE="$NOTE$1 $2;"; }')
+    monkeypatch.setenv("BASH_ENV", str(tmp_path / "modules.sh"))
+    batch = prepare(REPORT, modules=["gcc/12", "$(id)"])
+    wait_for_end(site, submit(site, batch, [0]).values())
+    assert said(batch, 0) == [[["0"], "load gcc/12;load $(id);"]]
 
 
 def test_a_key_without_effect_is_reported():

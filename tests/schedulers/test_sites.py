@@ -7,6 +7,7 @@ import signal
 import subprocess
 import time
 from collections import Counter
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -126,6 +127,12 @@ class TestTools:
         assert finding.outcome == "failed"
         assert "99.0" in finding.message
         assert blockseg.__version__ in finding.message
+
+    def test_the_doctor_finds_locks_that_a_node_does_not_see(self, site, tmp_path, monkeypatch):
+        monkeypatch.setattr(doctor, "claim", nullcontext)
+        (finding,) = doctor.examine_site("local", tmp_folder=tmp_path)
+        assert finding.outcome == "failed"
+        assert "file locks" in finding.message
 
 
 def test_a_third_party_target_is_found_through_its_entry_point(project, monkeypatch):

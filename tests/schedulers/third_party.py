@@ -1,5 +1,7 @@
 """A target from another package. Its "scheduler" is the shell's `&`, and its job ids are process ids."""
 
+from pathlib import Path
+
 from blockseg.targets.base import State, Status
 from blockseg.targets.command import Command
 from blockseg.targets.scheduler import Scheduler
@@ -19,8 +21,7 @@ class Background(Scheduler):
         return Command(["sh", "-c", '"$@" >/dev/null 2>&1 & echo $!', "sh", self.script(batch), str(index)])
 
     def poll(self, ids):
-        alive = Command(["ps", "-o", "pid=", "-p", ",".join(ids)]).run().stdout.split()
-        return dict.fromkeys(alive, Status(State.RUNNING))
+        return {pid: Status(State.RUNNING) for pid in ids if Path("/proc", pid, "cwd").exists()}
 
     def cancel(self, ids):
-        Command(["kill", *ids]).run()
+        Command(["sh", "-c", 'kill "$@"', "sh", *ids]).run()
