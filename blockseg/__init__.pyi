@@ -22,10 +22,13 @@ from .tools.read_problem import read_problem as read_problem
 from .tools.solve import solve_multicut as solve_multicut
 from .tools.write_problem import write_problem as write_problem
 from .version import __version__ as __version__
+from .workflows.clustering import AgglomerativeClusteringWorkflow as AgglomerativeClusteringWorkflow
 from .workflows.conversion import ConversionWorkflow as ConversionWorkflow
 from .workflows.conversion import DownscalingWorkflow as DownscalingWorkflow
 from .workflows.fragments import WatershedWorkflow as WatershedWorkflow
 from .workflows.learning import LearningWorkflow as LearningWorkflow
+from .workflows.lifted import LiftedMulticutSegmentationWorkflow as LiftedMulticutSegmentationWorkflow
+from .workflows.lifted import LiftedMulticutWorkflow as LiftedMulticutWorkflow
 from .workflows.multicut import MulticutSegmentationWorkflow as MulticutSegmentationWorkflow
 from .workflows.multicut import MulticutWorkflow as MulticutWorkflow
 from .workflows.mutex_watershed import MwsWorkflow as MwsWorkflow

@@ -14,6 +14,11 @@ def partitions(edges: np.ndarray, costs: np.ndarray, n_nodes: int, choice: Solve
 
         yield from nifty_partitions(edges, costs, n_nodes, choice)
         return
+    if choice.engine == "lifted":
+        from blockseg.kernels.lifted_solvers import lifted_partitions
+
+        yield from lifted_partitions(edges, costs, n_nodes, choice)
+        return
     from bioimage_cpp.graph import UndirectedGraph, multicut
 
     name, options, _ = choice

@@ -5,7 +5,7 @@ import time
 import warnings
 from collections.abc import Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import luigi
 import numpy as np
@@ -23,7 +23,7 @@ from blockseg.storage.store import Store
 from blockseg.storage.tables import write_table
 
 if TYPE_CHECKING:
-    from blockseg.kernels.multicut import Checkpoint
+    from blockseg.kernels.multicut import Checkpoint, Partition
 
 MAX_AUTOMATIC_SCALES = 6
 SOLVER_BYTES_PER_EDGE = 130
@@ -46,7 +46,7 @@ class ProblemStage(Stage):
 
 
 class _Solving(ProblemStage):
-    kernels: Sequence[str] = ("moves", "grouping")
+    kernels: ClassVar[Sequence[str]] = ("moves", "grouping")
 
     def check(self) -> None:
         seconds, minutes = self.config.time_limit_solver, self.job_resources().request.time_limit
@@ -88,7 +88,7 @@ class SolveSubproblems(_Solving):
 
     name = "solve_subproblems"
     unit_name = "block"
-    config_classes: Sequence[Any] = (SubproblemsConfig,)
+    config_classes: ClassVar[Sequence[Any]] = (SubproblemsConfig,)
 
     scale = luigi.IntParameter(default=0)
     automatic = luigi.BoolParameter(default=False)
@@ -119,8 +119,15 @@ class SolveSubproblems(_Solving):
     def _fits_global_solve(self) -> bool:
         if self.graph.attrs.get("skipped") or len(self.graph.blocks) <= 1:
             return True
-        final = SolveGlobal(**self.common(), problem_path=self.problem_path).fresh()
-        return self.graph.attrs["numberOfEdges"] <= most_edges_to_solve(final.job_resources().request.mem_limit)
+        final = self.final_stage()(**self.common(), **self.given("problem_path", "variant")).fresh()
+        return self.load_in_edges() <= most_edges_to_solve(final.job_resources().request.mem_limit)
+
+    def final_stage(self) -> type["SolveGlobal"]:
+        return SolveGlobal
+
+    def load_in_edges(self) -> float:
+        """Return how many edges of a plain multicut would take as much memory as this scale."""
+        return self.graph.attrs["numberOfEdges"]
 
     def units(self) -> np.ndarray:
         return np.empty(0, np.int64) if self.store.attrs["skipped"] else self.graph.blocks
@@ -129,12 +136,18 @@ class SolveSubproblems(_Solving):
         from blockseg.kernels import multicut
 
         deadline, own = time.time() + self.seconds_per_solve(), self.graph.numbering.span(unit)
-        edges, costs = self.graph.touching(unit)
-        edges, n_nodes = _own_nodes_first(edges, own)
-        labels, cut_short = multicut.solve(edges, costs, n_nodes, self.config.solver(), deadline)
+        edges, costs, (labels, cut_short) = self.solve_block(unit, own, deadline)
         groups = multicut.decide(edges, costs, labels, len(own))
         write_table(self.store.file(unit), groups=groups)
         return [max(groups.max() + 1, 0), max(-groups.min(), 0), cut_short]
+
+    def solve_block(self, block: int, own: range, deadline: float) -> tuple[np.ndarray, np.ndarray, "Partition"]:
+        """Return the edges, numbered by `own_nodes_first`, their costs and the partition."""
+        from blockseg.kernels import multicut
+
+        edges, costs = self.graph.touching(block)
+        edges, n_nodes = own_nodes_first(edges, own)
+        return edges, costs, multicut.solve(edges, costs, n_nodes, self.config.solver(), deadline)
 
     def finish(self, results: dict[int, Any]) -> dict[str, Any]:
         if self.store.attrs["skipped"]:
@@ -153,7 +166,7 @@ class SolveSubproblems(_Solving):
             next_blocks=next_blocks,
             next_offsets=np.r_[firsts[order][kept[order] > 0][starts], kept.sum()],
         )
-        return {"groups": int(kept.sum()), "settled": int(settled.sum())} | self.report_cut_short(cut_short.any())
+        return {"groups": int(kept.sum()), "settled": int(settled.sum())} | self.report_cut_short(any(cut_short))
 
 
 def most_edges_to_solve(gigabytes: float) -> int:
@@ -161,7 +174,7 @@ def most_edges_to_solve(gigabytes: float) -> int:
     return min(int(max(gigabytes - LIBRARY_GIGABYTES, 0.05) * 2**30 / SOLVER_BYTES_PER_EDGE), _MOST_EDGES_FOR_ONE_CORE)
 
 
-def _own_nodes_first(edges: np.ndarray, own: range) -> tuple[np.ndarray, int]:
+def own_nodes_first(edges: np.ndarray, own: range) -> tuple[np.ndarray, int]:
     """Number a block's nodes from 0, and the others after them."""
     from blockseg.kernels.grouping import rank_nodes
 
@@ -177,7 +190,7 @@ class ReduceProblem(ProblemStage):
 
     name = "reduce_problem"
     unit_name = "block"
-    config_classes: Sequence[Any] = (ReduceConfig,)
+    config_classes: ClassVar[Sequence[Any]] = (ReduceConfig,)
     kernels = ("grouping",)
 
     scale = luigi.IntParameter(default=0)
@@ -220,7 +233,7 @@ class ReduceProblem(ProblemStage):
         return np.empty(0, np.int64) if self.groups.attrs["skipped"] else self.numbering.blocks
 
     def process(self, unit: int) -> list[Any]:
-        parts = [self._contract(place) for place in np.flatnonzero(self._parents == unit)]
+        parts = [self._contract(place) for place in np.flatnonzero(self._parents == unit).tolist()]
         edges, costs = (np.concatenate(column) for column in zip(*parts, strict=True))
         order = np.argsort(edges[:, 0], kind="stable")  # each child is sorted, and has higher ids than the one before
         return write_shard(self.store, unit, self.numbering, edges[order], costs=costs[order])
@@ -256,7 +269,7 @@ class SolveGlobal(_Solving):
 
     name = "solve_global"
     unit_name = "problem"
-    config_classes: Sequence[Any] = (GlobalSolveConfig,)
+    config_classes: ClassVar[Sequence[Any]] = (GlobalSolveConfig,)
 
     n_scales = JsonParameter(default=0, description="How many scales came before, skipped ones included.")
 
@@ -271,13 +284,9 @@ class SolveGlobal(_Solving):
         return sum(not self.problem.groups(scale).attrs["skipped"] for scale in range(self.n_scales))
 
     def process(self, unit: int) -> dict[str, Any]:
-        from blockseg.kernels import multicut
-
         deadline, graph = self.job.started + self.seconds_per_solve(), self.problem.level(self.scales)
         if self.config.time_limit_solver is not None:
             deadline = time.time() + self.config.time_limit_solver
-        edges, costs = graph.owned(graph.blocks)
-        edges = edges.astype(np.uint32)
         latest, saved_at = self._saved_checkpoint(), time.monotonic()
 
         def remember(checkpoint: "Checkpoint") -> None:
@@ -287,13 +296,20 @@ class SolveGlobal(_Solving):
                 self._save(checkpoint)
                 saved_at = time.monotonic()
 
-        n_nodes = len(graph.numbering)
-        labels, cut_short = multicut.solve(edges, costs, n_nodes, self.config.solver(), deadline, latest, remember)
+        (labels, cut_short), energy = self.solve_whole(graph, deadline, latest, remember)
         if cut_short and latest:
             self._save(latest)
         write_table(self.problem.solution.file("labels"), labels=labels)
-        count = int(labels.max()) + 1 if n_nodes else 0
-        return {"segments": count, "energy": multicut.energy(edges, costs, labels), "cut_short": cut_short}
+        return {"segments": int(labels.max()) + 1 if len(labels) else 0, "energy": energy, "cut_short": cut_short}
+
+    def solve_whole(self, graph: ShardedGraph, deadline: float, *checkpointing: Any) -> tuple["Partition", float]:
+        """Return the partition and its energy."""
+        from blockseg.kernels import multicut
+
+        edges, costs = graph.owned(graph.blocks)
+        edges = edges.astype(np.uint32)
+        partition = multicut.solve(edges, costs, len(graph.numbering), self.config.solver(), deadline, *checkpointing)
+        return partition, multicut.energy(edges, costs, partition.labels)
 
     def _save(self, checkpoint: "Checkpoint") -> None:
         write_table(

@@ -37,12 +37,13 @@ class _Stitching(ProblemStage):
         return f"{self.variant}_{super().label}"
 
 
-class SolveStitchingSubproblems(_Stitching, SolveSubproblems):  # type: ignore[override]
-    pass
-
-
 class SolveStitching(_Stitching, SolveGlobal):  # type: ignore[override]
     pass
+
+
+class SolveStitchingSubproblems(_Stitching, SolveSubproblems):  # type: ignore[override]
+    def final_stage(self) -> type[SolveGlobal]:
+        return SolveStitching
 
 
 class StitchingCosts(_Stitching):

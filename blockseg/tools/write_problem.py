@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from blockseg.engine.products import Folder
+from blockseg.engine.parameters import KeyParameter
+from blockseg.engine.products import Folder, identity
 from blockseg.errors import ConfigError, DataError
 from blockseg.kernels import grouping
 from blockseg.kernels.edge_lists import checked_edges
@@ -17,6 +18,7 @@ from blockseg.storage import Location
 from blockseg.storage.blocks import Grid
 from blockseg.storage.graph import Numbering, finish_graph, write_shard
 from blockseg.storage.node_index import index_arrays, range_arrays
+from blockseg.storage.paired_problem import LiftedProblem, lifted_variant
 from blockseg.storage.problem import Problem
 from blockseg.storage.store import Store
 from blockseg.storage.tables import write_table
@@ -33,20 +35,30 @@ def write_problem(
     costs: ArrayLike,
     positions: ArrayLike,
     *,
+    lifted_edges: ArrayLike | None = None,
+    lifted_costs: ArrayLike | None = None,
+    lifted_prefix: str = "",
     block_shape: Sequence[int] | None = None,
     overwrite: bool = False,
 ) -> None:
     """Store nodes 0 to N - 1 at `positions` (N, 3), in voxels, with their edges and costs.
 
     Positive costs attract, and those of duplicate edges are summed. `block_shape` gives the blocks of the first
-    scale; by default they are cubes of some 50,000 nodes.
+    scale; by default they are cubes of some 50,000 nodes. Lifted edges are for `LiftedMulticutWorkflow` with the
+    same `lifted_prefix`.
     """
     points = _checked_positions(positions)
     pairs, values, _ = checked_edges(edges, costs, len(points))
+    if (lifted_edges is None) != (lifted_costs is None):
+        raise ConfigError("lifted_edges and lifted_costs go together. Give both or neither.")
+    lifted = _checked_lifted(lifted_edges, lifted_costs, len(points))
     grid = _grid(points, block_shape)
     problem = Problem(Location(os.fspath(problem_path)).absolute().path)
     folders = [Folder(store) for store in (problem.graph, problem.nodes, problem.costs)]
-    for folder in folders:
+    lifted_folder = Folder(
+        LiftedProblem(problem.path, lifted_variant(KeyParameter().normalize(lifted_prefix))).second(0)
+    )
+    for folder in [*folders, lifted_folder] if lifted else folders:
         folder.check(overwrite)
     content = hashlib.sha256(repr(grid.block_shape).encode())
     for array in (pairs, values, points):
@@ -63,7 +75,7 @@ def write_problem(
     shards: dict[int, Any] = {}
     for block, (shard_edges, shard_costs) in shard_edge_list(dense[pairs], values, numbering):
         own = ids[numbering.span(block).start : numbering.span(block).stop]
-        nodes = {"ids": own.astype(np.uint64), "centres": points[own].astype(np.float32)}
+        nodes: dict[str, np.ndarray] = {"ids": own.astype(np.uint64), "centres": points[own].astype(np.float32)}
         shards[block] = write_shard(problem.graph, block, numbering, shard_edges, **nodes)
         write_table(problem.costs.file(block), costs=shard_costs)
     finish_graph(problem.graph, grid, numbering, shards)
@@ -71,6 +83,28 @@ def write_problem(
     problem.costs.update_attrs({"rows": fingerprint})
     for folder in folders:
         folder.seal(fingerprint, fingerprint)
+    if lifted:
+        _write_lifted(lifted_folder, problem, dense[lifted[0]], lifted[1])
+
+
+def _checked_lifted(edges: ArrayLike | None, costs: ArrayLike | None, n_nodes: int) -> tuple[np.ndarray, ...]:
+    try:
+        return () if edges is None or costs is None else checked_edges(edges, costs, n_nodes)[:2]
+    except DataError as error:
+        raise DataError(f"In lifted_edges and lifted_costs: {error}") from None
+
+
+def _write_lifted(folder: Folder, problem: Problem, edges: np.ndarray, costs: np.ndarray) -> None:
+    graph, made_for = problem.level(0), identity(problem.graph)
+    fingerprint = hashlib.sha256(made_for.encode() + edges.tobytes() + costs.tobytes()).hexdigest()[:20]
+    folder.begin(fingerprint)
+    shards: dict[int, Any] = {
+        block: write_shard(folder.store, block, graph.numbering, shard_edges, costs=shard_costs)
+        for block, (shard_edges, shard_costs) in shard_edge_list(edges, costs, graph.numbering)
+    }
+    finish_graph(folder.store, graph.grid, graph.numbering, shards)
+    folder.store.update_attrs({"graph": made_for})
+    folder.seal(fingerprint, fingerprint)
 
 
 def shard_edge_list(
