@@ -41,14 +41,18 @@ class TrackedJob:
 
     def reported_failure(self, target: Target) -> Failure:
         """Return the failure that the job described in its receipt."""
-        first, *_ = reports = self.receipt["failures"]
+        reports = self.receipt["failures"]
+        # Under a limit on the address space, memory runs out as whatever error the next allocation gives,
+        # and the other threads then fail in ways of their own.
+        starved = [
+            report
+            for report in reports
+            if Cause.OUT_OF_MEMORY in (report["cause"], target.explain(Status(State.ENDED), report["traceback"]).cause)
+        ]
+        first = (starved or reports)[0]
+        cause = Cause.OUT_OF_MEMORY if starved else Cause(first["cause"])
         units = sorted(report["unit"] for report in reports if report["unit"] is not None)
-        final = not first["traceback"]
-        cause = Cause(first["cause"])
-        # Under a limit on the address space, memory runs out as whatever error the next allocation gives.
-        if target.explain(Status(State.ENDED), first["traceback"]).cause is Cause.OUT_OF_MEMORY:
-            cause = Cause.OUT_OF_MEMORY
-        return Failure(cause, first["message"], first["traceback"], units, final, self.progressed)
+        return Failure(cause, first["message"], first["traceback"], units, not first["traceback"], self.progressed)
 
     def silent_failure(self, target: Target, batch: Batch) -> Failure:
         """Explain the death of a job that left no receipt, from the scheduler's words and the end of its logs."""

@@ -16,7 +16,9 @@ import pytest
 import blockseg
 from blockseg.engine import supervisor
 from blockseg.engine.job_folder import JobFolder
+from blockseg.engine.tracking import TrackedJob
 from blockseg.targets import find_target
+from blockseg.targets.base import Request
 from blockseg.tools import doctor
 from blockseg.tools.status import format_status, watch_status
 from tests.schedulers.jobs import wait_for_end
@@ -133,6 +135,14 @@ class TestTools:
         (finding,) = doctor.examine_site("local", tmp_folder=tmp_path)
         assert finding.outcome == "failed"
         assert "file locks" in finding.message
+
+
+@pytest.mark.parametrize(("target", "cause"), [("sge", "out of memory"), ("slurm", "Python error")])
+def test_any_threads_error_can_show_that_the_address_space_ran_out(target, cause):
+    errors = "ImportError: cannot import name 'label'", "ImportError: failed to map segment from shared object"
+    reports = [{"unit": 0, "cause": "Python error", "message": error, "traceback": error} for error in errors]
+    job = TrackedJob(0, {0}, Request(), receipt={"failures": reports})
+    assert job.reported_failure(find_target(target)).cause == cause
 
 
 def test_a_third_party_target_is_found_through_its_entry_point(project, monkeypatch):

@@ -6,15 +6,12 @@ import subprocess
 from collections import Counter
 from contextlib import contextmanager
 
-import numpy as np
 import pytest
 
 import blockseg
-from benchmarks.fault_campaign import cell_walls
 from blockseg.tools.doctor import examine_site
 from tests.schedulers.jobs import SLEEP, submit
 from tests.schedulers.site import on_sites, wait_for
-from tests.support import Project
 
 
 def slurm(*args):
@@ -36,16 +33,6 @@ def disturbing(run):
 
 @on_sites("slurm")
 class TestWithoutAccounting:
-    def test_the_workflow_equals_the_local_one(self, site, tmp_path):
-        results = []
-        for target in "local", "slurm":
-            project = Project(tmp_path / target)
-            project.put("boundaries", cell_walls((16, 48, 48)))
-            project.configure("global", block_shape=[16, 24, 24])
-            results.append(project.segment(target=target))
-        assert len(np.unique(results[0])) > 1
-        np.testing.assert_array_equal(*results)
-
     def test_a_job_that_timed_out_gets_more_time(self, run):
         with disturbing(run) as job:
             slurm("scontrol", "update", f"JobId={job}", "EndTime=now+1")

@@ -7,7 +7,7 @@ from tests.schedulers.site import on_sites
 from tests.support import Project
 
 
-@on_sites("sge", "htcondor", "kubernetes")
+@on_sites("slurm", "sge", "htcondor", "kubernetes")
 def test_the_result_equals_the_local_one(site, tmp_path):
     results = []
     for target, settings in ("local", {}), (site.target_name, site.settings()):
