@@ -26,9 +26,16 @@ from .workflows.clustering import AgglomerativeClusteringWorkflow as Agglomerati
 from .workflows.conversion import ConversionWorkflow as ConversionWorkflow
 from .workflows.conversion import DownscalingWorkflow as DownscalingWorkflow
 from .workflows.fragments import WatershedWorkflow as WatershedWorkflow
+from .workflows.labels import ConnectedComponentsWorkflow as ConnectedComponentsWorkflow
+from .workflows.labels import RelabelWorkflow as RelabelWorkflow
+from .workflows.labels import SizeFilterWorkflow as SizeFilterWorkflow
+from .workflows.labels import Write as Write
 from .workflows.learning import LearningWorkflow as LearningWorkflow
 from .workflows.lifted import LiftedMulticutSegmentationWorkflow as LiftedMulticutSegmentationWorkflow
 from .workflows.lifted import LiftedMulticutWorkflow as LiftedMulticutWorkflow
+from .workflows.measurements import EvaluationWorkflow as EvaluationWorkflow
+from .workflows.measurements import MorphologyWorkflow as MorphologyWorkflow
+from .workflows.measurements import NodeLabelWorkflow as NodeLabelWorkflow
 from .workflows.multicut import MulticutSegmentationWorkflow as MulticutSegmentationWorkflow
 from .workflows.multicut import MulticutWorkflow as MulticutWorkflow
 from .workflows.mutex_watershed import MwsWorkflow as MwsWorkflow

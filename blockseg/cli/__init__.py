@@ -14,6 +14,7 @@ COMMANDS = [
     "run",
     "demo",
     "config",
+    "evaluate",
     "convert",
     "status",
     "cancel",

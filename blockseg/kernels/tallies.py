@@ -26,8 +26,8 @@ def count_overlaps(first: np.ndarray, second: np.ndarray) -> Columns:
         return {"ids": first, "labels": second, "counts": np.empty(0, np.int64)}
     starts = first_rows(first, second)
     (ids, id_ranks), (labels, label_ranks) = compact(first[starts]), compact(second[starts])
-    pairs, *groups = group_pairs(id_ranks - 1, label_ranks - 1 + len(ids))
-    counts = combine(np.diff(starts, append=len(first)), *groups)
+    pairs, pair_starts, order = group_pairs(id_ranks - 1, label_ranks - 1 + len(ids))
+    counts = combine(np.diff(starts, append=len(first)), pair_starts, order)
     return {"ids": ids[pairs[:, 0]], "labels": labels[pairs[:, 1] - len(ids)], "counts": counts}
 
 
@@ -54,7 +54,8 @@ def measure(labels: np.ndarray, origin: Sequence[int]) -> Columns:
         owners = plane.reshape(-1)[starts].astype(np.intp)
         y, x = np.divmod(starts, plane.shape[1])
         last_x = x + np.diff(starts, append=plane.size) - 1
-        for axis, (low, high) in enumerate([(z, z), (y, y), (x, last_x)]):
+        slices = np.full(len(starts), z)
+        for axis, (low, high) in enumerate([(slices, slices), (y, y), (x, last_x)]):
             np.minimum.at(lows[axis], owners, low)
             np.maximum.at(highs[axis], owners, high)
     return {

@@ -7,7 +7,7 @@ range then gathers and merges its rows from the blocks.
 import re
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -125,7 +125,7 @@ class IdTable:
 class TableStage(Stage):
     """A stage that works on the table at `table_path/table_key`. The blocks' rows are at `<table_key>_blocks`."""
 
-    not_in_fingerprint: Sequence[str] = ("prefix",)
+    not_in_fingerprint = ("prefix",)
 
     table_path = PathParameter()
     table_key = KeyParameter()
@@ -152,8 +152,8 @@ def check_labels(stage: Stage, location: Location) -> None:
 
 
 class TallyBlocks(TableStage, MaskedStage):
-    kernels: Sequence[str] = ("regions",)
-    bytes_per_voxel: float = 24
+    kernels: ClassVar[Sequence[str]] = ("regions",)
+    bytes_per_voxel = 24
 
     def tally(self, block: Block) -> Columns:
         """Return the block's rows, sorted by `ids`."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import luigi
 import numpy as np
@@ -11,6 +11,7 @@ from blockseg import storage
 from blockseg.engine.parameters import JsonParameter, KeyParameter, PathParameter
 from blockseg.errors import ConfigError
 from blockseg.kernels.tallies import Columns, count_overlaps, join, majorities
+from blockseg.stages.id_outputs import WritePerId, WriteRows
 from blockseg.stages.id_tables import IdTable, MergeRanges, TallyBlocks, check_labels
 from blockseg.stages.label_configs import BlockOverlapsConfig, MergeOverlapsConfig
 from blockseg.storage import Location
@@ -67,7 +68,7 @@ class MergeOverlaps(MergeRanges):
     """Keeps for each id the label that covers most of it, or all of its overlaps."""
 
     name = "merge_node_labels"
-    config_classes: Sequence[Any] = (MergeOverlapsConfig,)
+    config_classes = (MergeOverlapsConfig,)
     columns = OVERLAP_COLUMNS
 
     max_overlap = luigi.BoolParameter(default=True)
@@ -83,3 +84,36 @@ class MergeOverlaps(MergeRanges):
             return majorities(rows, self.ignore_label)
         counted = slice(None) if self.ignore_label is None else rows["labels"] != self.ignore_label
         return {name: column[counted] for name, column in rows.items()}
+
+
+class WriteNodeLabels(WritePerId):
+    name = "write_node_labels"
+    config_classes = (MergeOverlapsConfig,)
+
+    serialize_counts = luigi.BoolParameter(default=False)
+    ignore_label = JsonParameter(default=None)
+
+    def values(self, start: int, stop: int) -> np.ndarray:
+        return _side_by_side(self.table, OVERLAP_COLUMNS[: 2 + self.serialize_counts], start, stop)
+
+    def dense_rows(self, start: int, stop: int) -> np.ndarray:
+        rows = np.zeros((stop - start, 1 + self.serialize_counts), np.uint64)
+        rows[:, 0] = self.ignore_label or 0
+        return rows
+
+
+class WriteOverlaps(WriteRows):
+    """Writes a row of id, label and count for every overlap."""
+
+    name = "write_node_labels"
+    config_classes = (MergeOverlapsConfig,)
+
+    def shape(self) -> tuple[int, ...]:
+        return len(self.table), len(OVERLAP_COLUMNS)
+
+    def rows(self, start: int, stop: int) -> np.ndarray:
+        return _side_by_side(self.table, OVERLAP_COLUMNS, start, stop)
+
+
+def _side_by_side(table: IdTable, names: Sequence[str], start: int, stop: int) -> np.ndarray:
+    return np.column_stack([table.rows(name, start, stop).astype(np.uint64) for name in names])
