@@ -13,17 +13,18 @@ UNSAMPLED = (0.5, 0, 1, 0.5, 0.5, 0.5, 0.5, 0.5, 0, 1e-30)
 
 
 def affinity_statistics(
-    faces: regions.Contacts,
+    touching: dict[str, np.ndarray],
     ranks: np.ndarray,
     core: Sequence[slice],
     channels: Iterable[tuple[Sequence[int], bool, np.ndarray]],
 ) -> dict[str, np.ndarray]:
-    """Return the `edges`, `faces` and `features` of all pairs of ranks that touch, or that an offset links.
+    """Extend the columns of the `edges` that touch to all pairs of ranks that an offset links, and add `features`.
 
     A channel is an offset, whether a pair's value lies at its second voxel, and the values. Pairs that do not touch
     here may do so in another block. Channels are taken one at a time, and only their samples are kept.
     """
-    pairs, counts, samples = [faces.edges], [np.zeros(len(faces.edges), np.int64)], [np.empty(0, np.float32)]
+    pairs = [touching["edges"]]
+    counts, samples = [np.zeros(len(pairs[0]), np.int64)], [np.empty(0, np.float32)]
     for offset, at_second, values in channels:
         links = regions.contacts(ranks, [offset], core)
         pairs.append(links.edges)
@@ -41,6 +42,7 @@ def affinity_statistics(
     starts = ends[groups]
     features = np.tile(np.array(UNSAMPLED, np.float32), (len(edges), 1))
     features[np.diff(starts) > 0] = regions.statistics(by_edge, np.unique(starts))
-    sizes = np.zeros(len(edges), np.uint32)
-    sizes[edge_of[: len(faces.edges)]] = np.diff(faces.starts)
-    return {"edges": edges, "faces": sizes, "features": features}
+    columns = {name: np.zeros(len(edges), np.uint32) for name in touching if name != "edges"}
+    for name, column in columns.items():
+        column[edge_of[: len(pairs[0])]] = touching[name]
+    return columns | {"edges": edges, "features": features}

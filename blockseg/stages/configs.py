@@ -95,3 +95,9 @@ class CostsConfig(Config, file="probs_to_costs"):
     beta: float = Field(0.5, gt=0, lt=1, description="Above 0.5 gives more and smaller segments; below, fewer.")
     weight_edges: bool = Field(True, description="Multiply each cost by (edge size / largest size) ^ exponent.")
     weighting_exponent: NonNegativeFloat = Field(1.0, le=4, description="The exponent of `weight_edges`.")
+    z_weight: PositiveFloat | None = Field(
+        None,
+        le=1000,
+        description="Area of a face between slices, over that of one within a slice, for `weight_edges`. Automatic: "
+        "pixel size / slice thickness; if those are unknown, 0.2 for 2-D fragments and else 1.",
+    )

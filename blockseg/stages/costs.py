@@ -111,7 +111,9 @@ class Costs(EdgeStage):
         if config.transform_to_costs:
             values = probabilities_to_costs(values, config.beta)
             if config.weight_edges:
-                values *= (features[:, -1] / np.float64(self.described["largest_count"])) ** config.weighting_exponent
+                z_weight = config.z_weight or self.described["z_weight"]
+                areas = features[:, -1] * (1 - (1 - z_weight) * self.features[unit]["z_share"].astype(np.float64))
+                values *= (areas / self.described["largest_count"]) ** config.weighting_exponent
         write_table(self.store.file(unit), costs=values.astype(np.float32))
         return [values.min(initial=0), values.max(initial=0)]
 

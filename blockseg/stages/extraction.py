@@ -1,6 +1,7 @@
 """The one pass over the fragments that finds each block's nodes and edges, and with a map their features too."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
@@ -28,6 +29,7 @@ Offset = tuple[int, int, int]
 FACES: list[Offset] = [(-1, 0, 0), (0, -1, 0), (0, 0, -1)]
 IDS_PER_SAMPLE = 20_000
 _SAMPLES_PER_RANGE = 100
+_USUAL_Z_WEIGHT = 0.2  # fragments are made within slices where those are several pixels thick
 
 
 class View(NamedTuple):
@@ -108,7 +110,8 @@ class ExtractGraph(MaskedStage):
         moments[:, 1:] += moments[:, :1] * [side.start for side in box]
         columns = self.describe(regions.contacts(ranks, FACES, core), View(block, box, ranks, mask))
         write_table(self.store.file(block.id), ids=ids, moments=moments, edges=columns.pop("edges") - 1, **columns)
-        return [ids[0], ids[-1], *ids[block.id * 7919 % IDS_PER_SAMPLE :: IDS_PER_SAMPLE]]
+        is_flat = not any(lower[lower == upper].any() for lower, upper in itertools.pairwise(ranks))
+        return [ids[0], ids[-1], is_flat, *ids[block.id * 7919 % IDS_PER_SAMPLE :: IDS_PER_SAMPLE]]
 
     def _with_context(self, block: Block) -> Box:
         """Pad the block as far as the offsets reach, except towards blocks that are not selected."""
@@ -120,7 +123,7 @@ class ExtractGraph(MaskedStage):
 
     def finish(self, results: dict[int, Any]) -> dict[str, Any]:
         filled = {block: result for block, result in results.items() if result}
-        samples = np.sort(np.fromiter((sample for result in filled.values() for sample in result[2:]), np.uint64))
+        samples = np.sort(np.fromiter((sample for result in filled.values() for sample in result[3:]), np.uint64))
         write_table(
             self.store.file("index"),
             blocks=np.fromiter(filled, np.int64),
@@ -128,7 +131,8 @@ class ExtractGraph(MaskedStage):
             highest=np.array([result[1] for result in filled.values()], np.uint64),
             first_ids=np.unique(np.r_[np.zeros(1, np.uint64), samples[_SAMPLES_PER_RANGE::_SAMPLES_PER_RANGE]]),
         )
-        self.store.update_attrs({"shape": self.grid.shape, "block_shape": self.grid.block_shape})
+        is_flat = all(result[2] for result in filled.values())  # no fragment goes on in the next slice
+        self.store.update_attrs({"shape": self.grid.shape, "block_shape": self.grid.block_shape, "flat": is_flat})
         return {}
 
 
@@ -203,18 +207,20 @@ class ExtractFeatures(MapStage, ExtractGraph):
     def describe(self, contacts: "Contacts", view: View) -> dict[str, np.ndarray]:
         from blockseg.kernels.affinities import affinity_statistics
 
+        z_faces = np.add.reduceat(contacts.kinds == 0, contacts.starts[:-1], dtype=np.uint32)
+        columns = super().describe(contacts, view) | {"z_faces": z_faces}
         if self.reading.offsets:
             channels = (
                 (backwards(offset), offset != backwards(offset), self.read_channel(view.box, channel, view.mask))
                 for channel, offset in enumerate(self.reading.offsets)
             )
-            return affinity_statistics(contacts, view.ranks, box_within(view.block.box, view.box), channels)
+            return affinity_statistics(columns, view.ranks, box_within(view.block.box, view.box), channels)
         if self.bank:
             features = self._filter_statistics(contacts, view)
         else:
             values = self.read_boundaries(view.box, self.config.channel_agglomeration, view.mask)
             features = contacts.boundary_statistics(values)
-        return super().describe(contacts, view) | {"features": features}
+        return columns | {"features": features}
 
     def _filter_statistics(self, contacts: "Contacts", view: View) -> np.ndarray:
         """Return nine columns for the map, nine for each response, and the count."""
@@ -231,5 +237,10 @@ class ExtractFeatures(MapStage, ExtractGraph):
         return features
 
     def finish(self, results: dict[int, Any]) -> dict[str, Any]:
-        self.store.update_attrs({"features": self.description()})
-        return super().finish(results)
+        summary = super().finish(results)
+        if spacing := self.template.voxel_size:
+            z_weight = math.sqrt(spacing[1] * spacing[2]) / spacing[0]
+        else:
+            z_weight = _USUAL_Z_WEIGHT if self.store.attrs["flat"] else 1
+        self.store.update_attrs({"features": self.description() | {"z_weight": z_weight}})
+        return summary | {"z_weight": z_weight}

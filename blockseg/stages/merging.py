@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import luigi
 import numpy as np
@@ -87,7 +87,7 @@ class IndexNodes(_Merging):
         ids, moments = [np.empty(0, np.uint64)], [np.empty((0, 4))]
         for table in map(self.pieces.__getitem__, blocks):
             known = table.mapped("ids")
-            rows = np.searchsorted(known, low), np.searchsorted(known, np.uint64(high), "right")
+            rows = int(np.searchsorted(known, low)), int(np.searchsorted(known, np.uint64(high), "right"))
             ids.append(table.rows("ids", *rows))
             moments.append(table.rows("moments", *rows))
         return np.concatenate(ids), np.concatenate(moments), np.repeat(blocks, [len(each) for each in ids[1:]])
@@ -108,7 +108,7 @@ class MergeGraph(_Merging):
     """Writes the shards of the graph."""
 
     name = "map_edge_ids"
-    config_classes: Sequence[Any] = (MapEdgeIdsConfig,)
+    config_classes: ClassVar[Sequence[Any]] = (MapEdgeIdsConfig,)
     kernels = ("grouping",)
 
     sanity_checks = luigi.BoolParameter(default=False)
@@ -135,36 +135,37 @@ class MergeGraph(_Merging):
         return self.numbering.blocks
 
     def process(self, unit: int) -> Any:
-        edges, faces, _ = self.merge(unit, with_features=False)
-        return self.write_graph(unit, edges, faces)
+        edges, columns = self.merge(unit)
+        return self.write_graph(unit, edges, columns["faces"])
 
-    def merge(self, block: int, *, with_features: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Return a shard's edges, their sizes and their features, from every block that has met one of its nodes."""
+    def merge(self, block: int, *names: str) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        """Return a shard's edges, with `faces` and these columns, from every block that has met one of its nodes."""
         from blockseg.kernels import grouping
 
         own = self.numbering.span(block)
-        pairs, faces, features = [], [], []
+        pairs = []
+        parts: dict[str, list[np.ndarray]] = {name: [] for name in ("faces", *names)}
         for table in map(self.pieces.__getitem__, self._routes.senders(block)):
             dense = self.index.dense(table["ids"])
             first, second = (dense[ends] for ends in table["edges"].T)
             high = np.maximum(first, second)
             rows = np.flatnonzero((high >= own.start) & (high < own.stop) & (first >= 0) & (second >= 0))
             pairs.append(np.stack([first[rows], second[rows]]))
-            faces.append(table.take("faces", rows))
-            features.append(table.take("features", rows) if with_features else np.empty((0, 0), np.float32))
+            for name, part in parts.items():
+                part.append(table.take(name, rows))
         edges, starts, order = grouping.group_pairs(*np.concatenate(pairs, axis=1))
-        sizes = grouping.combine(np.concatenate(faces), starts, order)
-        merged = np.concatenate(features)
-        del pairs, features
-        if with_features:
-            merged = grouping.merge_statistics(merged, starts, order)
-        if sizes.all():
-            return edges, sizes, merged
-        return edges[sizes > 0], sizes[sizes > 0], merged[sizes > 0] if with_features else merged
+        del pairs
+        columns = {}
+        for name in list(parts):
+            combine = grouping.merge_statistics if name == "features" else grouping.combine
+            columns[name] = combine(np.concatenate(parts.pop(name)), starts, order)
+        touching = slice(None) if columns["faces"].all() else columns["faces"] > 0  # long offsets link others too
+        return edges[touching], {name: column[touching] for name, column in columns.items()}
 
     def write_graph(self, block: int, edges: np.ndarray, faces: np.ndarray) -> list[Any]:
         own, ids = self.numbering.span(block), self.pieces[block]["ids"]
-        ids = ids[self.index.dense(ids) >= own.start]
+        dense = self.index.dense(ids)
+        ids = ids[(dense >= own.start) & (dense < own.stop)]
         if self.sanity_checks:
             self._check_shard(block, ids, edges)
         nodes = {"ids": ids, "sizes": self.index.column("sizes", ids), "centres": self.index.column("centres", ids)}
@@ -196,7 +197,7 @@ def rows_digest(shards: dict[int, Any]) -> str:
 
 
 class MergeFeatures(MergeGraph):
-    """Writes the features to `features_path/features_key`, and the graph too unless `graph_key` names an existing one."""
+    """Writes the features to `features_path/features_key`, and the graph too unless `graph_key` names one."""
 
     name = "merge_edge_features"
     config_classes = (MergeFeaturesConfig, MapEdgeIdsConfig)
@@ -221,8 +222,9 @@ class MergeFeatures(MergeGraph):
         return [Folder(self.features), *([] if self.given_graph else super().products())]
 
     def process(self, unit: int) -> Any:
-        edges, faces, features = self.merge(unit, with_features=True)
-        write_table(self.features.file(unit), features=features)
+        edges, columns = self.merge(unit, "features", "z_faces")
+        faces, features = columns["faces"], columns["features"]
+        write_table(self.features.file(unit), features=features, z_share=(columns["z_faces"] / faces).astype("f4"))
         largest = float(features[:, -1].max(initial=0))
         if not self.given_graph:
             return [*self.write_graph(unit, edges, faces), largest]

@@ -69,11 +69,13 @@ class Predict(EdgeStage):
     def process(self, unit: int) -> None:
         features = self.features[unit]["features"]
         probabilities = self.classifier(features) if len(features) else features[:, 0]
-        write_table(self.store.file(unit), features=np.column_stack([probabilities, features[:, -1]]).astype("f4"))
+        columns = np.column_stack([probabilities, features[:, -1]]).astype(np.float32)
+        write_table(self.store.file(unit), features=columns, z_share=self.features[unit]["z_share"])
 
     def finish(self, results: dict[int, Any]) -> None:
         write_table(self.store.file("index"), blocks=self.units())
-        self.store.update_attrs({key: self.described[key] for key in ("rows", "largest_count")} | {"inverted": True})
+        kept = {key: self.described[key] for key in ("rows", "largest_count", "z_weight")}
+        self.store.update_attrs(kept | {"inverted": True})
 
     def _load(self, features: dict[str, Any]) -> Classifier:
         """Return the model, if it fits features of this description."""
