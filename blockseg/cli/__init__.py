@@ -15,6 +15,7 @@ COMMANDS = [
     "demo",
     "config",
     "evaluate",
+    "train",
     "convert",
     "status",
     "cancel",

@@ -25,7 +25,7 @@ from blockseg.storage.store import Store
 from blockseg.storage.tables import write_table
 
 TREES_PER_UNIT = 5
-_LEAF_EDGES = 5  # leaves of one edge would give probabilities that are too sure
+_LEAF_EDGES, _MIN_LEAVES = 25, 50  # small leaves give probabilities that are too sure, and too few give none
 _MAX_SCANNED_VOXELS, _SCAN_SHAPE = 2**26, (32, 256, 256)
 
 
@@ -155,9 +155,10 @@ class LearnForest(Stage):
         from sklearn.tree import DecisionTreeRegressor  # on 0 and 1 it splits as a classifier does
 
         numbers = range(self.config.n_trees)[unit * TREES_PER_UNIT :][:TREES_PER_UNIT]
+        leaf = int(np.clip(self._draw_size() // _MIN_LEAVES, 1, _LEAF_EDGES))
         grown = []
         for number, parts in zip(numbers, self._draw(len(numbers), np.random.default_rng(unit)), strict=True):
-            model = DecisionTreeRegressor(max_features="sqrt", min_samples_leaf=_LEAF_EDGES, random_state=number)
+            model = DecisionTreeRegressor(max_features="sqrt", min_samples_leaf=leaf, random_state=number)
             tree = model.fit(*map(np.concatenate, zip(*parts, strict=True))).tree_
             values = np.where(tree.feature < 0, tree.value.ravel().clip(0, 1), tree.threshold)
             grown.append(Forest.of([0], tree.feature, np.c_[tree.children_left, tree.children_right], values))
@@ -170,13 +171,15 @@ class LearnForest(Stage):
         found = [edge_labels_store(problem).attrs for problem in self.problems]
         return {key: sum(attrs[key] for attrs in found) for key in ("inner_edges", "boundary_edges")}
 
+    def _draw_size(self) -> int:
+        return min(self.config.max_edges, sum(self._counts().values()))
+
     def _draw(self, n_trees: int, random: np.random.Generator) -> list[list[tuple[np.ndarray, ...]]]:
         """Return for each tree and shard the drawn edges' features, their classes, and how often each was drawn."""
         indices = [(problem, edge_labels_store(problem)["index"]) for problem in self.problems]
         shards = [(problem, block) for problem, index in indices for block in index["blocks"]]
         totals = np.concatenate([index["weights"] for _, index in indices])
-        size = min(self.config.max_edges, sum(self._counts().values()))
-        quotas = random.multinomial(size, totals / totals.sum(), n_trees).T
+        quotas = random.multinomial(self._draw_size(), totals / totals.sum(), n_trees).T
         drawn: list[list[tuple[np.ndarray, ...]]] = [[] for _ in range(n_trees)]
         for place in np.flatnonzero(quotas.any(axis=1)):
             problem, block = shards[place]
