@@ -75,3 +75,25 @@ class Project:
 def same_partition(first, second):
     pairs = np.unique(np.stack([first.ravel().astype("uint64"), second.ravel().astype("uint64")]), axis=1)
     return pairs.shape[1] == len(np.unique(first)) == len(np.unique(second))
+
+
+def grid_graph(side, seed=0):
+    """Edges, costs and positions of a noisy cubic lattice that is made of some thirty cells."""
+    rng = np.random.default_rng(seed)
+    positions = np.argwhere(np.ones((side,) * 3))
+    cells = np.linalg.norm(positions[:, None] - rng.uniform(0, side, (30, 3)), axis=2).argmin(axis=1)
+    ids = np.arange(side**3, dtype="uint32").reshape((side,) * 3)
+    planes = [np.moveaxis(ids, axis, 0) for axis in range(3)]
+    edges = np.concatenate([np.c_[each[:-1].ravel(), each[1:].ravel()] for each in planes])
+    costs = np.where(cells[edges[:, 0]] == cells[edges[:, 1]], 1, -1) + rng.normal(0, 1.3, len(edges))
+    return edges, costs.astype("float32"), positions
+
+
+def membranes(cells):
+    """A clean boundary map: 1 on both sides of each face between cells."""
+    boundaries = np.zeros(cells.shape, "float32")
+    for axis in range(cells.ndim):
+        own, out = np.moveaxis(cells, axis, 0), np.moveaxis(boundaries, axis, 0)
+        differ = own[1:] != own[:-1]
+        out[1:][differ] = out[:-1][differ] = 1
+    return boundaries

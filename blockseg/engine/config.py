@@ -2,7 +2,16 @@
 
 from typing import Annotated, Any, ClassVar
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    StringConstraints,
+    model_validator,
+)
 
 from blockseg.engine.quantities import Gigabytes, Minutes, Seconds
 
@@ -11,7 +20,7 @@ Halo = tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt]
 Spacing = tuple[PositiveFloat, PositiveFloat, PositiveFloat]
 Corner = tuple[NonNegativeInt | None, NonNegativeInt | None, NonNegativeInt | None]
 Offsets = Annotated[list[tuple[int, int, int]], Field(min_length=1, max_length=250)]
-Line = Annotated[str, Field(pattern=r"^[^\x00-\x1f]*$")]
+Line = Annotated[str, StringConstraints(strip_whitespace=True, pattern=r"^[^\x00-\x1f]*$")]
 VariableName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
 
 CONFIG_FILES: dict[str, type["Config"]] = {}
