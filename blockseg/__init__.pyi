@@ -18,6 +18,7 @@ from .stages.watershed import Watershed as Watershed
 from .stages.watershed import WriteFragments as WriteFragments
 from .stages.write import WriteAssignments as WriteAssignments
 from .stages.write import WriteSegmentation as WriteSegmentation
+from .tools.plan import plan as plan
 from .tools.read_problem import read_problem as read_problem
 from .tools.solve import solve_multicut as solve_multicut
 from .tools.write_problem import write_problem as write_problem

@@ -12,8 +12,13 @@ from blockseg.version import __version__
 
 COMMANDS = [
     "run",
+    "plan",
     "demo",
     "config",
+    "report",
+    "view",
+    "sweep",
+    "doubts",
     "evaluate",
     "train",
     "convert",

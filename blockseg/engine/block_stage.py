@@ -24,7 +24,7 @@ from blockseg.storage.tables import Table
 
 MAX_BLOCKS = 10_000_000
 MAX_BLOCK_VOXELS = 2**30
-_LIBRARY_GIGABYTES = 0.35
+LIBRARY_GIGABYTES = 0.35
 
 
 class BlockStage(Stage):
@@ -111,7 +111,7 @@ class BlockStage(Stage):
             raise self._bad_setting(
                 f"a block with its halo of {tuple(halo)} is past the limit of {MAX_BLOCK_VOXELS:,} voxels"
             )
-        return _LIBRARY_GIGABYTES + self.bytes_per_voxel * voxels / 2**30
+        return LIBRARY_GIGABYTES + self.bytes_per_voxel * voxels / 2**30
 
     def volume_product(
         self, location: Location, dtype: DTypeLike, chunks: Sequence[int] | None = None, n_channels: int = 1

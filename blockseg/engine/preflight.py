@@ -1,29 +1,40 @@
 """All that can be checked before the first job."""
 
+import math
 import shutil
 import warnings
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+import numpy as np
+
 from blockseg import storage
+from blockseg.engine.block_stage import LIBRARY_GIGABYTES, BlockStage
 from blockseg.engine.config_files import check_config_dir, config_path
-from blockseg.engine.products import identity
+from blockseg.engine.products import Dataset, Product, identity
 from blockseg.engine.resources import Resources
 from blockseg.engine.stage import Stage
 from blockseg.engine.supervisor import explain_refusal
 from blockseg.errors import BlocksegWarning, ConfigError, DataError
 from blockseg.storage import Location
+from blockseg.storage.blocks import Grid
 from blockseg.storage.store import Store
 from blockseg.targets import find_target
 from blockseg.targets.base import Refused
 
+# Low guesses, so that a warning is seldom wrong. `blockseg plan` measures instead.
+_DATASET_BYTES_PER_VOXEL, _FOLDER_BYTES_PER_VOXEL = 0.15, 0.1
+_NEGLIGIBLE_GIGABYTES = 0.05
 
-def check_stages(stages: Sequence[Stage]) -> None:
+
+def check_stages(stages: Sequence[Stage], *, guess_disk: bool = True) -> None:
     """Check stages that are to run in this order."""
     check_config_dir(stages[0].config_dir, stages[0].overrides)
     written: set[Location] = set()
     read: set[Location] = set()
     only_volumes: dict[Location, Location] = {}
+    needs: list[tuple[Location, float]] = []
     for stage in map(Stage.fresh, stages):
         for source in stage.inputs():
             location = source.location if isinstance(source, Store) else source
@@ -45,6 +56,49 @@ def check_stages(stages: Sequence[Stage]) -> None:
         stage.settings()
         stage.check()
         _check_resources(stage)
+        if isinstance(stage, BlockStage):
+            _check_block_memory(stage)
+            needs += _guess_disk(stage) if guess_disk else []
+    check_free_disk(needs)
+
+
+def block_voxels(grid: Grid, ids: Sequence[int] | np.ndarray) -> np.ndarray:
+    """Return the number of voxels in each of these blocks."""
+    sides = zip(np.unravel_index(ids, grid.counts), grid.block_shape, grid.shape, strict=True)
+    return np.asarray(math.prod(np.minimum(side, size - index * side) for index, side, size in sides))
+
+
+def block_fits(stage: BlockStage) -> bool:
+    """Say whether the job's blocks, one per thread, fit a `mem_limit` that a config sets."""
+    if not any(config.mem_limit for config in (*map(stage.load, stage.config_classes), stage.global_config)):
+        return True
+    room = stage.job_resources().request.mem_limit - LIBRARY_GIGABYTES
+    return _block_gigabytes(stage) <= max(room, _NEGLIGIBLE_GIGABYTES)
+
+
+def disk_needs(product: Product, size: float) -> Iterator[tuple[Location, float]]:
+    """Yield where a product of this many bytes takes room that is not yet taken."""
+    if not product.mark():
+        yield product.location, size
+    if isinstance(product, Dataset) and product.staged and not storage.exists(product.working):
+        yield product.working, size
+
+
+def check_free_disk(needs: Iterable[tuple[Location, float]]) -> None:
+    """Warn of each file system that has less room than all that is to be written to it."""
+    by_device = defaultdict(list)
+    for location, size in needs:
+        if not location.is_remote:
+            folder = next(path for path in (Path(*location), *Path(*location).parents) if path.is_dir())
+            by_device[folder.stat().st_dev].append((size, folder))
+    for entries in by_device.values():
+        total, folder = sum(size for size, _ in entries), max(entries)[1]
+        if total > (free := shutil.disk_usage(folder).free):
+            message = (
+                f"Outputs and scratch need about {total / 2**30:,.1f} GB on the disk of {folder}, which has "
+                f"{free / 2**30:,.1f} GB free. Free some space, or put the outputs or tmp_folder on another disk."
+            )
+            warnings.warn(message, BlocksegWarning, stacklevel=1)
 
 
 def config_files(stage: Stage, resources: Resources) -> dict[str, str]:
@@ -78,3 +132,27 @@ def _check_resources(stage: Stage) -> None:
         warnings.warn(
             f'"{key}" in {files[key]} has no effect on the target {target.name}.', BlocksegWarning, stacklevel=1
         )
+
+
+def _block_gigabytes(stage: BlockStage) -> float:
+    return (stage.memory() - LIBRARY_GIGABYTES) * stage.job_resources().request.threads_per_job
+
+
+def _check_block_memory(stage: BlockStage) -> None:
+    if not block_fits(stage):
+        resources = stage.job_resources()
+        message = (
+            f"{stage.label}: a job with {resources.request.threads_per_job} thread(s) needs about "
+            f"{LIBRARY_GIGABYTES + _block_gigabytes(stage):.2f} GB for blocks of {stage.grid.block_shape}, but "
+            f'"mem_limit" in {config_files(stage, resources)["mem_limit"]} is {resources.request.mem_limit:g}. '
+            "Raise it, or take the smaller block_shape that `blockseg plan` recommends."
+        )
+        warnings.warn(message, BlocksegWarning, stacklevel=1)
+
+
+def _guess_disk(stage: BlockStage) -> Iterator[tuple[Location, float]]:
+    voxels = int(block_voxels(stage.grid, stage.block_ids).sum()) * math.prod(stage.template.shape)
+    voxels //= math.prod(stage.grid.shape)  # the levels of a pyramid are smaller than their grid
+    for product in stage.products():
+        per_voxel = _DATASET_BYTES_PER_VOXEL if isinstance(product, Dataset) else _FOLDER_BYTES_PER_VOXEL
+        yield from disk_needs(product, per_voxel * voxels)

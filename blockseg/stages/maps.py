@@ -179,16 +179,17 @@ class MapStage(MaskedStage):
         has_mask = self.mask_path and not self.maker_of(self.location("mask"))
         masks = [self.inside(box) if has_mask else None for box in self.sample_boxes()]
         samples = [self.read_boundaries(box, mask=mask) for box, mask in zip(self.sample_boxes(), masks, strict=True)]
-        whole = [sample for sample, mask in zip(samples, masks, strict=True) if mask is None]
+        tissue = [sample if mask is None else sample[mask] for sample, mask in zip(samples, masks, strict=True)]
+        tissue = [part for part, sample in zip(tissue, samples, strict=True) if part.size >= sample.size / 10]
         place = f"{config_path(self.config_dir, 'global')}"
-        peak = max((float((1 - s if self.reading.invert else s).max()) for s in whole), default=0)
+        peak = max((float((1 - s if self.reading.invert else s).max()) for s in tissue), default=0)
         if self.source.dtype.kind in "ui" and not self.reading.value_range and 0 < peak <= 0.4:
             message = (
                 f"{self.source.location} is {self.source.dtype}, but the sampled values reach only {peak:.2%} of that "
                 f'range. If its range is smaller, declare it as "value_range" in {place} (--value-range).'
             )
             warnings.warn(message, BlocksegWarning, stacklevel=1)
-        elif self.judges_polarity() and looks_inverted(whole):
+        elif self.judges_polarity() and looks_inverted(tissue):
             change = "Remove" if self.reading.invert else "Set"
             message = (
                 f"{self.source.location} looks inverted: boundaries must be high, but most of it is"
