@@ -199,7 +199,7 @@ class ExtractFeatures(MapStage, ExtractGraph):
     def bytes_per_voxel(self) -> float:  # type: ignore[override]
         if self.reading.offsets:
             return 48 + 8 * len(self.reading.offsets)
-        return 80 + len(self.bank) / 2 if self.bank else 32
+        return 100 + len(self.bank) / 2 if self.bank else 32
 
     def memory(self) -> float:
         return self.block_memory(self.halo if self.bank else np.abs(self.offsets()).max(axis=0).tolist())
