@@ -107,7 +107,6 @@ class MergeAssignments(ComponentStage):
 
     name = "merge_assignments"
     config_classes = (MergeAssignmentsConfig,)
-    kernels = ("moves",)
 
     def inputs(self) -> Sequence[Location | Store]:
         return [self.contacts]
@@ -119,14 +118,15 @@ class MergeAssignments(ComponentStage):
         return 1.0 + _BYTES_PER_CONTACT * self.contacts.attrs.get("count", 0) / 2**30
 
     def process(self, unit: int) -> None:
-        from blockseg.kernels.moves import components
+        from bioimage_cpp.utils import UnionFind
 
         parts = [self.contacts[block]["pairs"] for block in self.contacts["index"]["blocks"]]
         pieces, ends = np.unique(np.concatenate([np.empty((0, 2), np.int64), *parts]), return_inverse=True)
-        groups = components(ends.reshape(-1, 2).astype(np.uint32), np.ones(ends.size // 2, bool), len(pieces))
-        firsts = np.unique(groups, return_index=True)[1]
-        numbers = pieces[firsts] - (firsts - np.arange(len(firsts)))  # less the joined pieces before each
+        sets = UnionFind(len(pieces))
+        sets.merge(ends.reshape(-1, 2).astype(np.uint64))
+        _, firsts, groups = np.unique(sets.element_labeling(), return_index=True, return_inverse=True)
         later = firsts[groups] != np.arange(len(pieces))
+        numbers = pieces[firsts] - np.cumsum(later)[firsts]
         write_table(self.table.store.file("joined"), pieces=pieces[later], components=numbers[groups[later]])
 
 
