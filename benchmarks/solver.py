@@ -1,4 +1,4 @@
-"""The multicut solver: `python benchmarks/solver.py [memory] [hierarchy] [greedy:N] [tiles:N[:SCALES]] [fragments]`.
+"""The solver: `python benchmarks/solver.py [memory] [hierarchy] [greedy:N] [tiles:N[:SCALES]] [limits] [fragments]`.
 
 The tiled graphs come from `tile_graph.py`, which lies beside the data folder.
 """
@@ -92,6 +92,15 @@ def greedy(copies):
     library(multicut.GreedyAdditiveMulticut(), problem["edges"], problem["costs"])
 
 
+def limits():
+    problem = runpy.run_path(data("../tile_graph.py"))["tile"](3)
+    for name in ("auto", "kernighan-lin"):
+        started = time.perf_counter()
+        result = blockseg.solve_multicut(problem["edges"], problem["costs"], agglomerator=name, time_limit=8)
+        seconds = time.perf_counter() - started
+        print(f"{name}, limit 8 s: {seconds:.1f} s, energy {result.energy:,.0f}, cut short: {result.cut_short}")
+
+
 def fragments():
     with scratch() as folder:
         array = storage.create_array(Location(f"{folder}/out.n5", "fragments"), (520,) * 3, "uint32", (65, 130, 130))
@@ -113,6 +122,7 @@ if __name__ == "__main__":
         "greedy:4",
         "tiles:4",
         "tiles:8",
+        "limits",
         "fragments",
     ]:
         name, *arguments = case.split(":")
