@@ -1,0 +1,214 @@
+"""Ranks the merges and splits of a solution by doubt, and finds a voxel at each of the most doubtful."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import luigi
+import numpy as np
+
+from blockseg import storage
+from blockseg.engine.parameters import KeyParameter, PathParameter
+from blockseg.engine.products import Folder, Product
+from blockseg.kernels.doubts import SUMMED, branches, judge, most_doubtful, whole_contacts
+from blockseg.kernels.tallies import Columns
+from blockseg.stages.configs import CostsConfig
+from blockseg.stages.extraction import FACES
+from blockseg.stages.id_outputs import TextFile
+from blockseg.stages.id_tables import IdTable, TableStage
+from blockseg.stages.segment_sizes import TallyShards
+from blockseg.stages.solving import LIBRARY_GIGABYTES, ProblemStage
+from blockseg.storage import Location
+from blockseg.storage.blocks import Block, Grid, box_within
+from blockseg.storage.files import replacing
+from blockseg.storage.labels import read_labels
+from blockseg.storage.store import Routes, Store, runs
+from blockseg.storage.tables import write_table
+
+HEADER = "rank,decision,z,y,x,segment_a,segment_b,fragment_a,fragment_b,voxels,margin,score\n"
+_COLUMNS = ("ids", "segments", "fragments", "sizes", "widest", "shards", *SUMMED)
+_JUDGED = (*_COLUMNS, "margins", "scores")
+_FIRST_SHARD_ID = np.uint64(2**63)  # above every segment
+
+
+def _chosen(rows: Columns, chosen: np.ndarray | slice) -> Columns:
+    return {name: column[chosen] for name, column in rows.items()}
+
+
+class SortContacts(TallyShards):
+    """Files the edges within a segment under that segment, and a contact between two under the smaller.
+
+    No job could hold a segment that spans a large volume, so the edges within such a one stay with their shard.
+    """
+
+    name = "sort_contacts"
+    kernels = ("grouping",)
+
+    sizes_key = KeyParameter()
+    most_fragments = luigi.IntParameter(default=100_000, description="Of a segment that is taken as a whole.")
+
+    @cached_property
+    def segments(self) -> IdTable:
+        return IdTable(Store(Location(self.table_path, self.sizes_key)))
+
+    def inputs(self) -> Sequence[Location | Store]:
+        return [*super().inputs(), self.problem.features, self.segments.store]
+
+    def tally(self, shard: int) -> Columns:
+        from blockseg.kernels.grouping import rank_nodes
+
+        edges, costs = self.graph.owned([shard])
+        nodes, ends = rank_nodes(edges)
+        segments = self.solution.of_nodes(nodes)
+        ends = np.where((segments[ends[:, 0]] > segments[ends[:, 1]])[:, None], ends[:, ::-1], ends)
+        places, faces = self.segments.find(segments), self.graph.store[shard]["faces"].astype(np.float64)
+        fragments, sizes = (
+            self.graph.numbering.gather(self.graph.store, name, nodes, dtype)[ends]
+            for name, dtype in (("ids", np.uint64), ("sizes", np.int64))
+        )
+        inner = segments[ends[:, 0]] == segments[ends[:, 1]]
+        sizes[~inner] = self.segments.take("sizes", places)[ends[~inner]]
+        smaller = ends[np.arange(len(ends)), sizes.argmin(axis=1)]
+        is_vast = inner & (self.segments.take("fragments", places)[smaller] > self.most_fragments)
+        rows = {
+            "ids": np.where(is_vast, _FIRST_SHARD_ID + np.uint64(shard), segments[smaller]),
+            "segments": segments[ends],
+            "fragments": fragments,
+            "sizes": sizes,
+            "widest": faces,
+            "shards": np.full(len(ends), shard),
+            "costs": costs.astype(np.float64),
+            "weights": self._weights(shard),
+            "faces": faces,
+        }
+        between = whole_contacts(_chosen(rows, ~inner))
+        rows = {name: np.concatenate([column[inner], between[name]]) for name, column in rows.items()}
+        return _chosen(rows, np.argsort(rows["ids"], kind="stable"))
+
+    def _weights(self, shard: int) -> np.ndarray:
+        """Return what each edge's log odds were multiplied by to make its cost."""
+        config, described, table = self.load(CostsConfig), self.problem.features.attrs, self.problem.features[shard]
+        z_weight = config.z_weight or described["z_weight"]
+        areas = table["features"][:, -1] * (1 - (1 - z_weight) * table["z_share"].astype(np.float64))
+        exponent = config.weighting_exponent if config.weight_edges and config.transform_to_costs else 0
+        return np.maximum((areas / described["largest_count"]) ** exponent, np.finfo(np.float32).tiny)
+
+
+class RankDoubts(TableStage):
+    """Keeps the `top` decisions of each range of segments, and in the table "top" those of all."""
+
+    name = "rank_doubts"
+    unit_name = "range"
+
+    top = luigi.IntParameter()
+
+    def inputs(self) -> Sequence[Location | Store]:
+        return [self.tallies.store]
+
+    def products(self) -> Sequence[Product]:
+        return [Folder(self.table.store)]
+
+    def units(self) -> np.ndarray:
+        return np.arange(len(self.tallies.first_ids))
+
+    def process(self, unit: int) -> int:
+        rows = self.tallies.gather(unit, _COLUMNS)
+        inner = rows["segments"][:, 0] == rows["segments"][:, 1]
+        found, rows = [judge(whole_contacts(_chosen(rows, ~inner)))], _chosen(rows, inner)
+        found += [judge(branches(_chosen(rows, own))) for _, own in runs(rows["ids"])]
+        write_table(self.table.store.file(unit), **most_doubtful(found, self.top))
+        return sum(len(part["ids"]) for part in found)
+
+    def finish(self, results: dict[int, Any]) -> dict[str, Any]:
+        best: list[Columns] = []
+        for table in map(self.table.store.__getitem__, results):
+            best = [most_doubtful([*best, {name: table[name] for name in _JUDGED}], self.top)]
+        write_table(self.table.store.file("top"), **best[0])
+        return {"decisions": sum(results.values()), "listed": len(best[0]["ids"])}
+
+
+class WriteDoubts(TableStage, ProblemStage):
+    """Writes the CSV file. Of the fragments at `input_path/input_key`, it reads only blocks with a listed contact."""
+
+    name = "write_doubts"
+    kernels = ("regions",)
+
+    input_path = PathParameter()
+    input_key = KeyParameter()
+    output_path = PathParameter()
+
+    @cached_property
+    def file(self) -> TextFile:
+        return TextFile(self.output_path, HEADER, self.run_folder)
+
+    @cached_property
+    def doubts(self) -> Columns:
+        table = self.table.store["top"]
+        return {name: table[name] for name in _JUDGED}
+
+    @cached_property
+    def grid(self) -> Grid:
+        return self.problem.level(0).grid
+
+    @property
+    def pieces(self) -> Store:
+        return self.problem.graph.sibling("blocks")
+
+    def inputs(self) -> Sequence[Location | Store]:
+        return [self.table.store, self.problem.nodes, self.pieces, self.location("input")]
+
+    def products(self) -> Sequence[Product]:
+        return [self.file]
+
+    def memory(self) -> float:
+        return LIBRARY_GIGABYTES + 24 * self.grid.block_voxels / 2**30
+
+    def units(self) -> np.ndarray:
+        return np.unique(self.doubts["shards"])
+
+    def process(self, unit: int) -> list[list[int]]:
+        """Return the row, z, y and x of each doubt whose widest edge is in this shard."""
+        rows = np.flatnonzero(self.doubts["shards"] == unit)
+        pairs = np.sort(self.doubts["fragments"][rows], axis=1)
+        blocks = np.array(Routes(self.problem.nodes["index"]).senders(unit))
+        faces = [self._faces_in(block, pairs) for block in blocks]
+        return [
+            [row, *voxel]
+            for block, own in runs(blocks[np.argmax(faces, axis=0)])
+            for row, voxel in zip(rows[own].tolist(), self._voxels(self.grid.block(block), pairs[own]), strict=True)
+        ]
+
+    def _faces_in(self, block: int, pairs: np.ndarray) -> np.ndarray:
+        table = self.pieces[block]
+        return np.r_[table["faces"], 0][_find_pairs(table["ids"], table["edges"], pairs)]
+
+    def _voxels(self, block: Block, pairs: np.ndarray) -> Iterator[list[int]]:
+        """Yield the voxel of each contact that is nearest to its middle."""
+        from blockseg.kernels import regions
+
+        box = block.padded((1, 1, 1), (0, 0, 0))
+        ids, ranks = regions.compact(read_labels(storage.open_volume(self.location("input")), box))
+        contacts = regions.contacts(ranks, FACES, box_within(block.box, box))
+        for edge in _find_pairs(ids, contacts.edges - 1, pairs):
+            flat = contacts.voxels[contacts.starts[edge] : contacts.starts[edge + 1]]
+            voxels = np.column_stack(np.unravel_index(flat, ranks.shape)) + np.array([side.start for side in box])
+            yield voxels[np.square(voxels - voxels.mean(axis=0)).sum(axis=1).argmin()].tolist()
+
+    def finish(self, results: dict[int, Any]) -> None:
+        columns = [self.doubts[name].tolist() for name in ("segments", "fragments", "sizes", "margins", "scores")]
+        with replacing(self.file.path) as file:
+            file.write(HEADER.encode())
+            for row, *voxel in sorted(found for result in results.values() for found in result):
+                segments, fragments, sizes, margin, score = (column[row] for column in columns)
+                decision = "merge" if segments[0] == segments[1] else "split"
+                cells = row + 1, decision, *voxel, *segments, *fragments, min(sizes), f"{margin:.4g}", f"{score:.4g}"
+                file.write(f"{','.join(map(str, cells))}\n".encode())
+
+
+def _find_pairs(ids: np.ndarray, edges: np.ndarray, pairs: np.ndarray) -> np.ndarray:
+    """Return the row of each pair of ids among sorted edges, whose ends are places in `ids`; -1 if it has none."""
+    if not len(edges):
+        return np.full(len(pairs), -1)
+    keys, wanted = (ends.astype(np.int64) @ [len(ids), 1] for ends in (edges, np.searchsorted(ids, pairs)))
+    rows = np.minimum(np.searchsorted(keys, wanted), len(keys) - 1)
+    return np.where((ids[edges[rows]] == pairs).all(axis=1), rows, -1)
