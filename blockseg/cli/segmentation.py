@@ -88,7 +88,7 @@ def _from_fragments(options: dict[str, Any], arguments: dict[str, Any]) -> Workf
         return blockseg.MulticutSegmentationWorkflow(**arguments, n_scales=options["n_scales"])
     if not options["markers"]:
         raise click.UsageError("--method lifted needs --markers, a label volume such as nuclei.")
-    arguments |= _pair("lifted_labels", options["markers"])
+    arguments |= _pair("lifted_labels", options["markers"]) | {"label_ignore_label": 0}  # small markers count too
     return blockseg.LiftedMulticutSegmentationWorkflow(**arguments, n_scales=options["n_scales"])
 
 
