@@ -113,12 +113,6 @@ class Contacts:
     kinds: np.ndarray  # which offset leads to its second
     strides: np.ndarray  # of each offset, in flat indices
 
-    def count(self, chosen_kinds: np.ndarray) -> np.ndarray:
-        """Return how many of each edge's pairs are of the chosen offsets."""
-        if chosen_kinds.all():
-            return np.diff(self.starts).astype(np.uint32)
-        return np.diff(np.r_[0, np.cumsum(chosen_kinds[self.kinds])][self.starts]).astype(np.uint32)
-
     def boundary_statistics(self, values: np.ndarray) -> np.ndarray:
         """Describe the values at both voxels of every pair."""
         flat = values.reshape(-1)

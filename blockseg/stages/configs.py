@@ -99,5 +99,5 @@ class CostsConfig(Config, file="probs_to_costs"):
         None,
         le=1000,
         description="Area of a face between slices, over that of one within a slice, for `weight_edges`. Automatic: "
-        "pixel size / slice thickness; if those are unknown, 0.2 for 2-D fragments and else 1.",
+        "pixel size / slice thickness; if those are unknown, 0.1 for 2-D fragments and else 1.",
     )

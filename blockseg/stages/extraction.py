@@ -29,7 +29,7 @@ Offset = tuple[int, int, int]
 FACES: list[Offset] = [(-1, 0, 0), (0, -1, 0), (0, 0, -1)]
 IDS_PER_SAMPLE = 20_000
 _SAMPLES_PER_RANGE = 100
-_USUAL_Z_WEIGHT = 0.2  # fragments are made within slices where those are several pixels thick
+_USUAL_Z_WEIGHT = 0.1  # fragments are made within slices for serial sections, which are some 10 pixels thick
 
 
 class View(NamedTuple):

@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import luigi
 import numpy as np
 
+from blockseg.engine.block_stage import LIBRARY_GIGABYTES
+from blockseg.engine.config import GlobalConfig
 from blockseg.engine.config_files import config_path
 from blockseg.engine.parameters import JsonParameter, KeyParameter, PathParameter
 from blockseg.engine.products import Folder, Product
@@ -27,7 +29,6 @@ if TYPE_CHECKING:
 
 MAX_AUTOMATIC_SCALES = 6
 SOLVER_BYTES_PER_EDGE = 130
-LIBRARY_GIGABYTES = 0.35
 _MOST_EDGES_FOR_ONE_CORE = 40_000_000  # about two minutes; beyond that, blocks in parallel are quicker
 _SHARE_OF_JOB_TIME = 0.8
 _SECONDS_BETWEEN_CHECKPOINTS = 10
@@ -113,6 +114,13 @@ class SolveSubproblems(_Solving):
 
     def prepare(self) -> None:
         super().prepare()
+        configured, stored = self.global_config.block_shape, self.problem.level(0).grid.block_shape
+        if self.scale == 0 and configured not in (stored, GlobalConfig.model_fields["block_shape"].default):
+            message = (
+                f'"block_shape" in {config_path(self.config_dir, "global")} is {configured}, but {self.problem_path} '
+                f"keeps the blocks {stored} that it was written with. To change them, write the problem again."
+            )
+            warnings.warn(message, BlocksegWarning, stacklevel=1)
         if "skipped" not in self.store.attrs:  # chosen once, so that a later change of mem_limit undoes no work
             self.store.update_attrs({"skipped": self.automatic and self._fits_global_solve()})
 

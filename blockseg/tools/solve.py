@@ -14,7 +14,7 @@ from blockseg.kernels import cycles, grouping, multicut
 from blockseg.kernels.edge_lists import checked_edges
 from blockseg.kernels.solver_choice import SolverChoice
 
-_BOUND_SHARE = 4  # the bound and the last steps take up to this many times as long as sorting the edges
+_BOUND_SECONDS_PER_EDGE = 1e-6  # generous; without that much time left, the bound is the sum of negative costs
 
 
 @dataclass(frozen=True)
@@ -49,10 +49,9 @@ def solve_multicut(
     pairs, values, count = checked_edges(edges, costs, n_nodes)
     pairs, starts, order = grouping.group_pairs(pairs[:, 0], pairs[:, 1])
     values = grouping.combine(values, starts, order)
-    reserve = _BOUND_SHARE * (time.time() - started)
-    labels, cut_short = multicut.solve(pairs, values, count, choice, deadline - min(reserve, (time_limit or 0) / 3))
+    labels, cut_short = multicut.solve(pairs, values, count, choice, deadline)
     energy = multicut.energy(pairs, values, labels)
-    if time.time() + reserve / 2 < deadline + 1:
+    if time.time() + _BOUND_SECONDS_PER_EDGE * len(pairs) < deadline + 1:
         bound = cycles.lower_bound(pairs, values, labels)
     else:
         bound = float(np.minimum(values, 0).sum(dtype=np.float64))

@@ -12,7 +12,7 @@ FLAT = SOLID + 20 * np.arange(SHAPE[0], dtype=np.uint64)[:, None, None]
 
 @pytest.mark.parametrize(
     ("fragments", "voxel_size", "given", "z_weight"),
-    [(SOLID, None, None, 1), (FLAT, None, None, 0.2), (SOLID, [40, 4, 4], None, 0.1), (FLAT, [1, 1, 1], 0.5, 0.5)],
+    [(SOLID, None, None, 1), (FLAT, None, None, 0.1), (SOLID, [40, 4, 4], None, 0.1), (FLAT, [1, 1, 1], 0.5, 0.5)],
 )
 def test_costs_follow_the_area(project, fragments, voxel_size, given, z_weight):
     project.put("map", np.zeros(SHAPE, np.float32))

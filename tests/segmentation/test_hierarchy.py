@@ -86,6 +86,12 @@ def test_a_solve_that_was_cut_short_goes_on_with_more_time(stored):
     assert "cut_short_at" not in summary(stored, "solve_global")
 
 
+def test_a_block_shape_that_cannot_apply_is_reported(stored):
+    stored.configure("global", block_shape=[12, 12, 12])
+    with pytest.warns(blockseg.BlocksegWarning, match=r"keeps the blocks \(8, 8, 8\)"):
+        solve(stored)
+
+
 def test_library_solvers_run_in_the_stages(project):
     edges, costs, positions = grid_graph(6)
     blockseg.write_problem(project.problem, edges, costs, positions, block_shape=(3, 6, 6))
