@@ -13,6 +13,7 @@ def command(folder: Path) -> None:
     Nothing is downloaded. All files go to FOLDER, by default blockseg_demo.
     """
     from blockseg.tools.demo import SHAPE, run_demo
+    from blockseg.tools.report import leave_report
 
     click.echo(f"Making {' × '.join(map(str, SHAPE))} voxels of synthetic tissue.")
     demo = run_demo(folder)
@@ -21,3 +22,5 @@ def command(folder: Path) -> None:
         click.echo(f"{name:<14}{objects:>8}{split:>10.3f}{merge:>10.3f}{rand_error:>12.3f}")
     click.echo("\nVI is the variation of information from the truth, in bits; 0 is perfect.")
     click.echo(f"Volumes: {demo.data}\nPicture: {demo.picture}")
+    if report := leave_report(folder / "run"):
+        click.echo(f"Report:  {report.path}")

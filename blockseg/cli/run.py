@@ -8,6 +8,7 @@ import click
 from blockseg.cli.segmentation import build_workflow, segmentation_options
 from blockseg.engine.progress import duration
 from blockseg.engine.run import run
+from blockseg.tools.report import leave_report
 from blockseg.tools.summary import summarise
 
 
@@ -27,3 +28,7 @@ def command(**options: Any) -> None:
     click.echo(f"Finished {options['output']} in {duration(time.monotonic() - started)}.")
     for name, text in summarise(workflow).items():
         click.echo(f"  {name:<11}{text}")
+    if report := leave_report(workflow.tmp_folder, options["output"]):
+        click.echo(f"  {'report':<11}{report.path}")
+        for flag in report.flags:
+            click.echo(f"  {'flagged':<11}{flag.title}; the report says what to change")

@@ -115,7 +115,7 @@ def finished_run(tmp_folder: str | Path, output: Location | None = None) -> Fini
     steps = [_rebuilt(receipt, folder) for receipt in folder.receipts() if receipt["module"].startswith("blockseg.")]
     makers = {product.location: step for step in steps for product in step.stage.products()}
     ends = [step for step in reversed(steps) if _writes_segments(step.stage)]
-    ends = [step for step in ends if step.stage.location("output") == output] or ends
+    ends = [step for step in ends if output in (made := step.stage.location("output"), made.parent)] or ends  # pyramid
     for end in ends:
         if (run := _leading_to(end, makers, folder)) and not run.outdated:
             return run

@@ -38,6 +38,7 @@ def test_the_demo_scores_well_and_draws_a_picture(tmp_path, monkeypatch):
     result = CliRunner().invoke(main, ["demo"])
     assert result.exit_code == 0, result.output
     assert "Warning" not in result.output
+    assert '"flags":[]' in (tmp_path / "blockseg_demo/run/report.html").read_text("utf-8")
     rows = {words[0]: words[1:] for words in map(str.split, result.stdout.splitlines()) if words}
     fragments, segments = (float(rows[name][1]) + float(rows[name][2]) for name in ("fragments", "segmentation"))
     assert 0 < segments < min(1, fragments / 2)

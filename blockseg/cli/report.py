@@ -1,0 +1,22 @@
+"""`blockseg report`."""
+
+import click
+
+from blockseg.cli.options import DATASET
+from blockseg.storage import Location
+
+
+@click.command()
+@click.argument("tmp_folder", type=click.Path(exists=True, file_okay=False))
+@click.option("--raw", type=DATASET, help="The microscope's image, to show beside the map.")
+def command(tmp_folder: str, raw: Location | None) -> None:
+    """Write a page that shows the result and what to change.
+
+    It goes to TMP_FOLDER/report.html, and needs no other file and no network.
+    """
+    from blockseg.tools.report import write_report
+
+    report = write_report(tmp_folder, raw=raw)
+    for flag in report.flags:
+        click.echo(f"{flag.title}. {flag.finding}\n  {flag.advice}\n")
+    click.echo(f"Report: {report.path}")
