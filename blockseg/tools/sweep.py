@@ -76,7 +76,7 @@ def _try(work: FollowUp, beta: float, *, scored: bool) -> Trial:
     variant = f"beta_{beta}"
     problem, folder = Problem(work.problem.path, variant), work.folder / variant
     solved, table = {"problem_path": problem.path, "variant": variant}, work.table(variant)
-    steps = [*_solving(work, problem, variant), (SumSegments, solved | table), (MergeSegments, table)]
+    steps: list[Step] = [*_solving(work, problem, variant), (SumSegments, solved | table), (MergeSegments, table)]
     if scored:
         steps.append((CompareSolution, solved | table | {"overlaps_key": _OVERLAPS}))
         steps.append((Measures, table | {"output_path": folder / "scores.json"}))
