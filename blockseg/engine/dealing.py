@@ -29,7 +29,8 @@ class Deal:
     live: dict[int, str]  # scheduler ids of jobs that an earlier driver left queued or running
 
 
-def deal(folder: JobFolder, units: np.ndarray, max_jobs: int, target: Target) -> Deal:
+def deal(folder: JobFolder, units: np.ndarray, max_jobs: int, target: Target, request: str) -> Deal:
+    """`request` identifies the configured resources. Jobs that still wait for other ones are replaced."""
     folder.path.mkdir(parents=True, exist_ok=True)
     results = folder.results()
     ledger = read_json(folder.ledger) or {"target": target.name, "ids": {}, "n_jobs": 0, "max_jobs": None}
@@ -37,7 +38,8 @@ def deal(folder: JobFolder, units: np.ndarray, max_jobs: int, target: Target) ->
         stop_jobs(folder)
         ledger["ids"] = {}
     statuses = patiently(lambda: target.poll(list(ledger["ids"].values()))) if ledger["ids"] else {}
-    alive = {job_id for job_id, status in statuses.items() if status.state is not State.ENDED}
+    worth_keeping = (State.RUNNING, State.QUEUED) if ledger.get("request") == request else (State.RUNNING,)
+    alive = {job_id for job_id, status in statuses.items() if status.state in worth_keeping}
     live = {int(index): job_id for index, job_id in ledger["ids"].items() if job_id in alive}
     if over := statuses.keys() - alive:
         patiently(lambda: target.cancel(over))  # a held job stays in the queue until it is removed
@@ -75,6 +77,7 @@ def stop_jobs(folder: JobFolder) -> None:
 def discard_jobs(folder: JobFolder) -> None:
     if folder.path.exists():
         stop_jobs(folder)
+        folder.attempt.unlink(missing_ok=True)
         folder.job_file.unlink(missing_ok=True)
         shutil.rmtree(folder.path)
 

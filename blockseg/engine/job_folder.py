@@ -15,6 +15,7 @@ class JobFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.job_file = path / "job.json"
+        self.attempt = path / "attempt.json"
         self.units_file = path / "units.table"
         self.ledger = path / "ledger.json"
 

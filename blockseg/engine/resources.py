@@ -13,6 +13,7 @@ from blockseg.targets.base import Request
 
 _CEILING_FACTOR = 8
 _RETRIES = 3
+_SECRETS = {"AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"}
 _LARGEST_WINS = ("threads_per_job", "mem_limit", "time_limit", "max_mem_limit", "max_time_limit", "max_num_retries")
 
 
@@ -55,6 +56,12 @@ def resolve_resources(own: Sequence[Config], shared: Config, target: str, gigaby
     def merged(key: str) -> dict[str, Any]:
         return (getattr(shared, key) or {}) | pick(key, {})
 
+    for config in (*own, shared):
+        if secrets := _SECRETS.intersection(config.env or ()):
+            raise ConfigError(
+                f'"env" in {config.file}.config holds {min(secrets)}, which would be copied into job scripts and '
+                "receipts. Remove it there, and put the credentials into ~/.aws/credentials or the shell's environment."
+            )
     threads = pick("threads_per_job", 1)
     request = Request(
         mem_limit=pick("mem_limit", round(max(1.0, gigabytes_per_thread * threads), 1)),

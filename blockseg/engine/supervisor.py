@@ -16,6 +16,7 @@ from blockseg.engine.job_folder import JobFolder
 from blockseg.engine.resources import Resources
 from blockseg.engine.retry import Failure, advice, growth_advice, next_request
 from blockseg.engine.run_folder import RunFolder
+from blockseg.engine.stage import digest
 from blockseg.engine.status import log, publish_status
 from blockseg.engine.tracking import TrackedJob, shelve_logs
 from blockseg.errors import StageError
@@ -56,7 +57,8 @@ class Supervisor:
         self.folder = JobFolder(run_folder.jobs(work.key))
         command = [*work.resources.interpreter, "-m", "blockseg.engine.job", str(self.folder.job_file)]
         self.batch = Batch(work.label, run_folder.path, command, work.resources.request, work.preloadable)
-        dealt = deal(self.folder, work.units, work.max_jobs, target)
+        self._configured = digest([asdict(work.resources.request), work.resources.interpreter])
+        dealt = deal(self.folder, work.units, work.max_jobs, target, self._configured)
         self.results = dealt.results
         self.jobs = [TrackedJob(index, share, self.batch.request) for index, share in dealt.shares.items()]
         for job in self.jobs:
@@ -142,11 +144,13 @@ class Supervisor:
         except Busy as error:
             if str(error) != self._waiting_for:
                 self._log(f"waiting for the scheduler: {error}")
+            if not self._waiting_for:  # only the user can tell a passing fault from a blocked account
+                log.warning("%s: waiting for the scheduler: %s", self.work.label, error)
             self._waiting_for = str(error)
         except Refused as refusal:
             if self.batch.request == self._accepted:
                 raise explain_refusal(refusal, self.work.label, self.work.config_files) from None
-            self._stop_growing(refusal)
+            self._stop_growing(self.batch.request, str(refusal))
         self._next_call = time.monotonic() + self._interval
 
     def _submit(self, waiting: list[TrackedJob]) -> None:
@@ -176,9 +180,9 @@ class Supervisor:
         self._log(*(f"job {i} is {job_id}; to run it again:\n{self._command(i)}" for i, job_id in ids.items()))
         return True
 
-    def _stop_growing(self, refusal: Refused) -> None:
+    def _stop_growing(self, asked: Request, refusal: str) -> None:
         """The site's limit is below the ceiling of retries. Go on with what it takes, and let other jobs finish."""
-        asked, accepted = self.batch.request, self._accepted
+        accepted = self._accepted
         note = f"A retry with {asked.mem_limit:g} GB for {asked.time_limit:g} min was refused: {refusal}"
         grown = [key for key in ("mem_limit", "time_limit") if getattr(asked, key) > getattr(accepted, key)]
         self._resources = replace(self._resources, **{f"max_{key}": getattr(accepted, key) for key in grown})
@@ -201,6 +205,9 @@ class Supervisor:
         scheduled = job.status.state if job.status else State.ENDED
         if working:
             job.state, job.silent_since = "running", None
+            if warning := job.outlived_warning(self.folder.claim(job.index), self.work.grace_period):
+                self._log(warning)
+                log.warning("%s: %s", self.work.label, warning)
         elif not job.pending:
             job.state = "done"
         elif job.receipt.get("failures"):
@@ -217,6 +224,13 @@ class Supervisor:
                 self._fail(job, failure)
 
     def _fail(self, job: TrackedJob, failure: Failure) -> None:
+        if failure.cause is Cause.CANNOT_START and job.failed_with and job.request != job.failed_with:
+            # Some schedulers take a retry that is over their limit, and only then say that it will never start.
+            asked, self._accepted = job.request, job.failed_with
+            job.request, job.state, job.failed_with = job.failed_with, "waiting", None
+            self._stop_growing(asked, failure.message)
+            return
+        job.failed_with = job.request
         job.failures.append(failure)
         self._log(f"job {job.index} failed: {failure.cause}. {failure.message}")
         self._retry_or_give_up(job)
@@ -260,7 +274,7 @@ class Supervisor:
     def _save_ledger(self) -> None:
         ids = {job.index: job.id for job in self.jobs if job.id and job.active}
         ledger = {"target": self.target.name, "max_jobs": self.work.max_jobs, "n_jobs": len(self.jobs), "ids": ids}
-        write_json(self.folder.ledger, ledger)
+        write_json(self.folder.ledger, ledger | {"request": self._configured})
 
     def _command(self, index: int) -> str:
         return self.target.command(self.batch, index)

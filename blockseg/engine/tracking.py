@@ -1,11 +1,14 @@
 """What the driver knows of one job, and how it finds out why the job failed."""
 
 import errno
+import math
 import os
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from blockseg.engine.claims import holder
 from blockseg.engine.retry import Failure
 from blockseg.targets.base import Batch, Cause, Request, State, Status, Target
 
@@ -23,6 +26,8 @@ class TrackedJob:
     position: int = 0  # in its journal
     progressed: bool = False
     silent_since: float | None = None
+    outlived_since: float | None = None  # infinite once the user has been told
+    failed_with: Request | None = None
     receipt: dict[str, Any] = field(default_factory=dict)
     failures: list[Failure] = field(default_factory=list)
 
@@ -37,7 +42,20 @@ class TrackedJob:
 
     def submitted(self, job_id: str, request: Request) -> None:
         self.id, self.request, self.state, self.status = job_id, request, "queued", Status(State.QUEUED)
-        self.progressed, self.silent_since = False, None
+        self.progressed, self.silent_since, self.outlived_since = False, None, None
+
+    def outlived_warning(self, claim: Path, grace: float) -> str:
+        """Say once that the claim is held though the job is over: NFS 3 keeps the locks of a machine that vanished."""
+        if not self.id or (self.status and self.status.state is not State.ENDED):
+            return ""
+        self.outlived_since = self.outlived_since or time.monotonic()
+        if time.monotonic() - self.outlived_since <= grace or not (found := holder(claim)):
+            return ""
+        self.outlived_since = math.inf
+        return (
+            f"job {self.index} has ended, but process {found['pid']} on {found['host']} holds its lock, "
+            f"so the run waits. If that machine is gone, delete {claim}."
+        )
 
     def reported_failure(self, target: Target) -> Failure:
         """Return the failure that the job described in its receipt."""

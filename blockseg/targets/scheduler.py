@@ -160,6 +160,7 @@ class Scheduler(Target):
             f"{self.prefix} {line}" if re.match(self.bare_directive, line) else line
             for line in (*batch.request.directives, *self.last_directives)
         ]
+        extra.sort(key=lambda line: not line.startswith(self.prefix))  # directives after a command would be ignored
         batch = replace(batch, request=replace(batch.request, directives=extra))
         save_script(self.script(batch), render_script(batch, own, self.array_index, redirect=not self.appends_logs))
 

@@ -3,10 +3,11 @@
 import math
 import re
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from typing import ClassVar
 from xml.etree import ElementTree
 
-from blockseg.targets.base import Batch, Busy, Cause, State, Status
+from blockseg.targets.base import Batch, Busy, Cause, Refused, State, Status
 from blockseg.targets.command import Command
 from blockseg.targets.scheduler import Array, Option, Scheduler, chunks, job_name, mebibytes, seconds
 
@@ -76,7 +77,8 @@ class GridEngine(Scheduler):
         }
         found: dict[str, Status] = {}
         for number in {job_id.partition(".")[0] for job_id in ids if job_id not in states}:
-            found.update(self._accounts(number))
+            with suppress(Busy, Refused):  # qacct may be missing, or take minutes
+                found.update(self._accounts(number))
         for job_id in states.keys() & ids:
             state = State.QUEUED if re.search("[qt]", states[job_id]) else State.RUNNING
             found[job_id] = Status(state, detail=states[job_id])

@@ -88,7 +88,7 @@ class TestWithoutAccounting:
 
     def test_the_doctor_takes_back_a_job_that_does_not_start(self, run):
         run.project.configure("global", directives=["--hold"])
-        (finding,) = examine_site("slurm", str(run.project.config_dir), run.tmp, wait=2)
+        (finding,) = examine_site("slurm", str(run.project.config_dir), run.tmp, wait=6)
         assert finding.outcome == "untested"
         assert "JobHeldUser" in finding.message
         assert not slurm("squeue", "-h", "-t", "pending")

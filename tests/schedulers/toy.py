@@ -56,7 +56,8 @@ class Run:
     def driver(self):
         """Run it in a process of its own."""
         code = f"import blockseg, {__name__} as toy; blockseg.run(toy.Triple(**{self.arguments!r}))"
-        command = [sys.executable, "-c", code]
+        ctrl_c = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"  # a shell's `&` turns it off
+        command = [sys.executable, "-c", f"{ctrl_c}; {code}"]
         with subprocess.Popen(command, cwd=Path(__file__).parents[2], stderr=subprocess.PIPE, text=True) as process:
             try:
                 yield process

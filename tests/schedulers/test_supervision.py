@@ -1,0 +1,97 @@
+"""Rare answers of a scheduler, played to the driver by the local target."""
+
+import pytest
+
+import blockseg
+from blockseg.engine.claims import claim
+from blockseg.engine.tracking import TrackedJob
+from blockseg.targets import find_target
+from blockseg.targets.base import Batch, Busy, Cause, Request, State, Status
+from blockseg.targets.local import Local
+from tests.schedulers.site import Site
+from tests.schedulers.toy import Run
+
+
+@pytest.fixture
+def run(project):
+    return Run(project, Site("local"))
+
+
+def strand(monkeypatch, when, status):
+    """Jobs whose request fits `when` never run, and show `status`. Return the list of cancelled ids."""
+    submit, poll, cancelled = Local.submit, Local.poll, []
+
+    def submit_or_strand(self, batch, indices):
+        return iter([{i: f"stranded {i}" for i in indices}]) if when(batch.request) else submit(self, batch, indices)
+
+    monkeypatch.setattr(Local, "submit", submit_or_strand)
+    monkeypatch.setattr(Local, "poll", lambda self, ids: poll(self, ids) | {i: status for i in ids if "stranded" in i})
+    monkeypatch.setattr(Local, "cancel", lambda self, ids: cancelled.extend(ids))
+    return cancelled
+
+
+def test_a_retry_that_would_never_start_sets_the_ceiling(run, monkeypatch):
+    never = Status(State.ENDED, Cause.CANNOT_START, "PENDING (MaxMemPerLimit)")
+    cancelled = strand(monkeypatch, lambda request: request.mem_limit > 1, never)
+    (run.root / "insatiable_2").touch()
+    with pytest.raises(blockseg.BlocksegError, match=r"out of memory(.|\n)*retry with 2 GB.*refused: PENDING"):
+        run.finish()
+    assert (run.stage()["mem_limit"], cancelled) == (1, ["stranded 0"])
+
+
+@pytest.mark.parametrize(("mem_limit", "replaced"), [(0.5, []), (2, ["stranded 0", "stranded 1"])])
+def test_queued_jobs_are_adopted_unless_the_resources_have_changed(run, monkeypatch, mem_limit, replaced):
+    cancelled = strand(monkeypatch, lambda request: True, Status(State.QUEUED))
+    monkeypatch.setattr("blockseg.engine.supervisor.Supervisor._cancel", lambda self: None)  # as if it were killed
+    monkeypatch.setattr("blockseg.engine.supervisor.Supervisor._inspect", lambda self, job: 1 / 0)
+    for limit in 0.5, mem_limit:
+        run.project.configure("global", mem_limit=limit)
+        with pytest.raises(ZeroDivisionError):
+            run.finish()
+    assert sorted(cancelled) == replaced
+    assert run.log().count("adopted:") == 2 - len(replaced)
+
+
+def test_the_user_is_told_once_why_the_run_waits(run, monkeypatch, caplog):
+    submit, complaints = Local.submit, ["AssocMaxSubmitJobLimit"] * 3
+
+    def submit_later(self, batch, indices):
+        if complaints:
+            raise Busy(complaints.pop())
+        return submit(self, batch, indices)
+
+    monkeypatch.setattr(Local, "submit", submit_later)
+    run.finish()
+    assert caplog.text.count("waiting for the scheduler: AssocMaxSubmitJobLimit") == 1
+
+
+def test_a_lock_that_outlives_its_job_is_named_once(tmp_path):
+    job, path = TrackedJob(0, {0}, Request()), tmp_path / "0.claim"
+    job.submitted("47", Request())
+    with claim(path):
+        assert not job.outlived_warning(path, -1)
+        job.status = Status(State.ENDED, Cause.NODE_FAILURE)
+        assert not job.outlived_warning(path, 3600)
+        assert f"delete {path}" in job.outlived_warning(path, -1)
+        assert not job.outlived_warning(path, -1)
+
+
+def test_a_secret_in_env_is_refused_before_it_is_copied(run):
+    run.project.configure("global", env={"AWS_SECRET_ACCESS_KEY": "made-up-secret"})
+    with pytest.raises(blockseg.BlocksegError, match=r"global\.config holds AWS_SECRET_ACCESS_KEY") as refusal:
+        run.finish()
+    assert "made-up" not in str(refusal.value)
+    assert not [path for path in run.tmp.rglob("*") if path.is_file() and b"made-up" in path.read_bytes()]
+
+
+def test_a_directive_after_a_command_still_counts(tmp_path):
+    batch = Batch("stage", tmp_path, ["true"], Request(directives=["umask 002", "--gres=tmp:10G", "cd /"]))
+    (target := find_target("slurm")).write_script(batch)
+    assert "\n#SBATCH --gres=tmp:10G\numask 002\ncd /\n" in target.script(batch).read_text()
+
+
+def test_grid_engine_without_qacct(tmp_path, monkeypatch):
+    (tmp_path / "qstat").write_text("#!/bin/sh\necho '<job_info/>'\n")
+    (tmp_path / "qstat").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert find_target("sge").poll(["47.1"]) == {}
