@@ -51,7 +51,9 @@ class Measured:
     finished: bool = True
 
     def __str__(self):
-        return f"{'' if self.finished else 'stopped after '}{self.seconds:.1f} s, largest process {self.megabytes:.0f} MB"
+        return (
+            f"{'' if self.finished else 'stopped after '}{self.seconds:.1f} s, largest process {self.megabytes:.0f} MB"
+        )
 
 
 def measure(command, timeout=None):

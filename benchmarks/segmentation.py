@@ -23,7 +23,13 @@ MEDULLA_BLOCKS = [130, 260, 260]
 
 
 def segment(tool, folder, path, key, block_shape, configs=IN_3D):
-    single_job_stages = ("merge_sub_graphs", "merge_edge_features", "solve_subproblems", "reduce_problem", "solve_global")
+    single_job_stages = (
+        "merge_sub_graphs",
+        "merge_edge_features",
+        "solve_subproblems",
+        "reduce_problem",
+        "solve_global",
+    )
     threads = {name: {"threads_per_job": 2} for name in single_job_stages if tool == "cluster_tools"}
     arguments = segmentation_arguments(folder, path, key) | {"n_scales": 1}
     configs = {"global": {"block_shape": block_shape}} | threads | configs
@@ -48,7 +54,9 @@ def speed():
 
 def small():
     with scratch() as folder:
-        write(folder / "in.n5", "boundaries", read(data("medulla_520.n5"), "boundaries")[:100, :100, :100], (50, 50, 50))
+        write(
+            folder / "in.n5", "boundaries", read(data("medulla_520.n5"), "boundaries")[:100, :100, :100], (50, 50, 50)
+        )
         side_by_side("1 megavoxel", folder / "in.n5", "boundaries", [50, 100, 100])
 
 
@@ -63,7 +71,9 @@ def scaling():
             print_stages(folder)
             times.append(measured.seconds)
             memory.append(job_megabytes(folder)["watershed"])
-    print(f"10 times the voxels: {times[1] / times[0]:.1f} times the time, {memory[1] / memory[0]:.2f} times the memory")
+    print(
+        f"10 times the voxels: {times[1] / times[0]:.1f} times the time, {memory[1] / memory[0]:.2f} times the memory"
+    )
 
 
 def seam_ratio(segments, block_shape):

@@ -32,7 +32,7 @@ def _region(_ctx: click.Context, _param: click.Parameter, text: str | None) -> d
 
 def segmentation_options(command: Callable[..., Any]) -> Callable[..., Any]:
     share = click.FloatRange(0, 1, min_open=True, max_open=True)
-    options = [
+    options: list[Callable[..., Any]] = [
         click.argument("source", type=DATASET, metavar="INPUT"),
         click.argument("output", type=DATASET),
         click.option("--fragments", type=DATASET, help="Use these fragments instead of making a watershed."),

@@ -75,7 +75,7 @@ class BlockStage(Stage):
         config = self.global_config
         if config.block_list_path and self.in_job:
             return Table(self.job.folder / "all.table")["units"]  # the node may not see the list
-        ranges = self.grid.overlapping(self._region())
+        ranges = self.grid.overlapping(self._roi())
         if config.block_list_path:
             listed = self._block_list()
             indices = np.unravel_index(listed, self.grid.counts)
@@ -86,6 +86,13 @@ class BlockStage(Stage):
         if (count := math.prod(map(len, ranges))) > MAX_BLOCKS:
             raise self._bad_setting(f"block_shape gives {count:,} blocks, past the limit of {MAX_BLOCKS:,}")
         return self.grid.ids(ranges)
+
+    @property
+    def region(self) -> str:
+        """A name for the selection of blocks; empty if that is all of them."""
+        if len(self.block_ids) == len(self.grid):
+            return ""
+        return hashlib.sha256(np.r_[self.grid.block_shape, self.block_ids].tobytes()).hexdigest()[:12]
 
     def is_selected(self, block_id: int) -> bool:
         position = np.searchsorted(self.block_ids, block_id)
@@ -122,12 +129,11 @@ class BlockStage(Stage):
             grid = self.grid
             sides = chunks or [side if side % 2 else side // 2 for side in grid.block_shape]
             sides = list(map(min, sides, grid.shape))
-            partial = len(self.block_ids) < len(grid)
-            return Layout(grid.shape, dtype, sides, grid.block_shape, self.template, n_channels, partial)
+            return Layout(grid.shape, dtype, sides, grid.block_shape, self.template, n_channels, self.region)
 
         return Dataset(location, layout, self.run_folder)
 
-    def _region(self) -> tuple[slice, ...]:
+    def _roi(self) -> tuple[slice, ...]:
         config, shape = self.global_config, self.grid.shape
         begin = [value or 0 for value in config.roi_begin or (0, 0, 0)]
         end = [

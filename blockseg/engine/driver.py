@@ -2,6 +2,7 @@
 
 import sys
 import time
+import uuid
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,12 @@ from blockseg.engine.compiling import compile_kernels
 from blockseg.engine.dealing import discard_jobs, stop_jobs
 from blockseg.engine.job_folder import JobFolder
 from blockseg.engine.preflight import check_stages, config_files
-from blockseg.engine.products import Dataset, identity
+from blockseg.engine.products import Dataset, Folder, identity
 from blockseg.engine.run_folder import FORMAT
 from blockseg.engine.stage import Stage, digest
 from blockseg.engine.supervisor import Supervisor, Work
 from blockseg.errors import ConfigError, StageError
-from blockseg.storage.files import write_json
+from blockseg.storage.files import read_json, write_json
 from blockseg.targets import find_target
 from blockseg.version import __version__
 
@@ -45,12 +46,16 @@ def _execute(stage: Stage) -> None:
     started, fingerprint, products = time.time(), stage.fingerprint, stage.products()
     run_folder, earlier = stage.run_folder, stage.receipt()
     folder = JobFolder(run_folder.jobs(stage.key))
-    same_work = (folder.spec() or {}).get("fingerprint") == fingerprint
-    if not (same_work and all(product.begun(fingerprint) for product in products)):
+    # The products' marks name the attempt, not only the work: another run folder may have begun the same work anew.
+    attempt = read_json(folder.attempt) or ""
+    if not (attempt.startswith(fingerprint) and all(product.begun(attempt) for product in products)):
         discard_jobs(folder)
         run_folder.receipt(stage.key).unlink(missing_ok=True)
+        attempt = f"{fingerprint}-{uuid.uuid4().hex[:8]}"
         for product in products:
-            product.begin(fingerprint)
+            product.begin(attempt)
+        folder.path.mkdir(parents=True)
+        write_json(folder.attempt, attempt)
     elif earlier and stage.can_improve(earlier):
         stop_jobs(folder)
         for journal in folder.path.glob("*.journal"):
@@ -63,10 +68,16 @@ def _execute(stage: Stage) -> None:
     if [identity(source) for source in stage.inputs()] != stage.input_identities:
         discard_jobs(folder)
         raise StageError(f"{stage.label}: an input changed while the stage ran. Run again once it is final.")
+    if taken := [
+        product for product in products if isinstance(product, Dataset | Folder) and not product.begun(attempt)
+    ]:
+        raise StageError(
+            f"{stage.label}: {taken[0].location} was deleted or taken over by another run meanwhile. Run again."
+        )
     summary = stage.finish(results) or {}
     token = digest([fingerprint, summary])
     for product in products:
-        product.seal(fingerprint, token)
+        product.seal(attempt, token)
     staged = [product for product in products if isinstance(product, Dataset) and product.staged]
     if staged:
         discard_jobs(JobFolder(run_folder.jobs(f"{stage.key}_copy")))
@@ -92,7 +103,7 @@ def _run_jobs(stage: Stage, units: np.ndarray, suffix: str, method: str) -> dict
         unit_name="file" if suffix else stage.unit_name,
         units=units,
         max_jobs=stage.max_jobs,
-        spec=spec | {"fingerprint": stage.fingerprint, "inputs": stage.input_identities},
+        spec=spec | {"inputs": stage.input_identities},
         resources=resources,
         config_files=config_files(stage, resources),
         grace_period=stage.global_config.grace_period,

@@ -1,6 +1,7 @@
 """Luigi parameters that mean the same in the driver, in a job and after a restart from another folder."""
 
 import json
+import numbers
 import os
 from typing import Any
 
@@ -35,6 +36,13 @@ class KeyParameter(luigi.Parameter):
         return key
 
 
+class CountParameter(luigi.IntParameter):
+    """A whole number, also from NumPy. Anything else is left for the checks before a run."""
+
+    def normalize(self, x: Any) -> Any:
+        return int(x) if isinstance(x, numbers.Integral) else x
+
+
 class JsonParameter(luigi.Parameter[Any]):
     """None, or any value that JSON can hold. NumPy values and paths are converted."""
 
@@ -59,7 +67,7 @@ class BlocksegTask(luigi.Task):
     """The parameters that every stage and workflow takes."""
 
     tmp_folder = PathParameter()
-    max_jobs = luigi.IntParameter()
+    max_jobs = CountParameter()
     config_dir = PathParameter()
     target = luigi.Parameter(default="local")
     dependency = TaskInstanceParameter(default=DummyTask(), positional=False)

@@ -12,7 +12,7 @@ import numpy as np
 from blockseg import storage
 from blockseg.engine.block_stage import LIBRARY_GIGABYTES, BlockStage
 from blockseg.engine.config_files import check_config_dir, config_path
-from blockseg.engine.products import Dataset, Product, identity
+from blockseg.engine.products import Dataset, Folder, Product, identity
 from blockseg.engine.resources import Resources
 from blockseg.engine.stage import Stage
 from blockseg.engine.supervisor import explain_refusal
@@ -32,7 +32,8 @@ def check_stages(stages: Sequence[Stage], *, guess_disk: bool = True) -> None:
     """Check stages that are to run in this order."""
     check_config_dir(stages[0].config_dir, stages[0].overrides)
     written: set[Location] = set()
-    read: set[Location] = set()
+    read: dict[Location, Location] = {}
+    made: list[Product] = []
     only_volumes: dict[Location, Location] = {}
     needs: list[tuple[Location, float]] = []
     for stage in map(Stage.fresh, stages):
@@ -41,7 +42,7 @@ def check_stages(stages: Sequence[Stage], *, guess_disk: bool = True) -> None:
             if location not in written:
                 identity(source)
                 found = location if isinstance(source, Store) else storage.open_array(source).location
-                read.add(_canonical(found))
+                read[_canonical(found)] = found
                 if found.key and not location.key:
                     only_volumes[_canonical(location)] = found
         for product in stage.products():
@@ -49,6 +50,8 @@ def check_stages(stages: Sequence[Stage], *, guess_disk: bool = True) -> None:
                 raise DataError(
                     f"{product.location} is both an output and an input, or two outputs. Give each its own name."
                 )
+            _check_not_nested(product, read, made)
+            made.append(product)
             if found_alone := only_volumes.get(_canonical(Location(product.location.path))):
                 raise DataError(f"{found_alone.path} is to take an output too, so name the input in it: {found_alone}.")
             product.check(stage.overwrite)
@@ -110,6 +113,22 @@ def _canonical(location: Location) -> Location:
     return Location(str(location) if location.is_remote else str(Path(location.path, location.key).resolve()))
 
 
+def _check_not_nested(product: Product, read: dict[Location, Location], made: Sequence[Product]) -> None:
+    """Replacing a product removes all that is in it, and a dataset has no room for anything but its chunks."""
+    if not isinstance(product, Dataset | Folder):
+        return
+    own = f"{_canonical(product.location).path}/"
+    datasets = [
+        other for other in made if isinstance(other, Dataset | Folder) and Dataset in (type(other), type(product))
+    ]
+    for place, other in (read | {_canonical(other.location): other.location for other in datasets}).items():
+        if place.path.startswith(own) or (other.key and own.startswith(f"{place.path}/")):
+            raise DataError(
+                f"{product.location} is to be written, but it and {other} lie one inside the other. "
+                "Choose another key, or a container of its own."
+            )
+
+
 def _check_resources(stage: Stage) -> None:
     if not isinstance(stage.max_jobs, int) or stage.max_jobs < 1:
         raise ConfigError(
@@ -128,6 +147,12 @@ def _check_resources(stage: Stage) -> None:
         for key in ("slurm_requirements", "slurm_extras"):
             for config in (config for config in configs if getattr(config, key)):
                 ignored, files[key] = [*ignored, key], str(config_path(stage.config_dir, config.file))
+    if stage.global_config.qos not in (None, "normal") and resources.request.qos == "normal":
+        message = (
+            f'"qos": "normal" in {files["qos"]} overrules that of global.config. cluster_tools wrote it there '
+            "but never read it, so it is probably best removed."
+        )
+        warnings.warn(message, BlocksegWarning, stacklevel=1)
     for key in ignored:
         warnings.warn(
             f'"{key}" in {files[key]} has no effect on the target {target.name}.', BlocksegWarning, stacklevel=1

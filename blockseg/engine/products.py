@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike
 
 from blockseg import storage
 from blockseg.engine.run_folder import FORMAT, RunFolder
-from blockseg.errors import DataError
+from blockseg.errors import DataError, StageError
 from blockseg.storage import Location, Volume
 from blockseg.storage.files import require_format
 from blockseg.storage.store import Store
@@ -50,22 +50,22 @@ class Product(ABC):
         """Raise if writing would fail, or would lose something that blockseg did not make."""
 
     @abstractmethod
-    def begin(self, fingerprint: str) -> None:
+    def begin(self, attempt: str) -> None:
         """Make it empty, and mark it as unfinished."""
 
     @abstractmethod
-    def seal(self, fingerprint: str, token: str) -> None:
+    def seal(self, attempt: str, token: str) -> None:
         """Mark it as finished."""
 
-    def begun(self, fingerprint: str) -> bool:
-        return self.mark().get("fingerprint") == fingerprint
+    def begun(self, attempt: str) -> bool:
+        return self.mark().get("attempt") == attempt
 
     def holds(self, token: str) -> bool:
         return self.mark().get("token") == token
 
 
-def new_mark(fingerprint: str, token: str = "", **more: Any) -> dict[str, Any]:
-    return {MARK: {"format": FORMAT, "fingerprint": fingerprint, "finished": bool(token), "token": token, **more}}
+def new_mark(attempt: str, token: str = "", **more: Any) -> dict[str, Any]:
+    return {MARK: {"format": FORMAT, "attempt": attempt, "finished": bool(token), "token": token, **more}}
 
 
 class Folder(Product):
@@ -91,24 +91,28 @@ class Folder(Product):
         elif path.exists() and not overwrite and any(not entry.name.startswith(".") for entry in path.iterdir()):
             raise DataError(f"{path} holds data that blockseg did not write. {_REPLACE}")
 
-    def begin(self, fingerprint: str) -> None:
+    def begin(self, attempt: str) -> None:
         self.store.path.mkdir(parents=True, exist_ok=True)
-        self.store.attrs = new_mark(fingerprint="")  # a kill below leaves it known as ours, and as void
-        self.empty()
-        self.store.attrs = new_mark(fingerprint)
+        was_ours = bool(self.mark())
+        self.store.attrs = new_mark(attempt="")  # a kill below leaves it known as ours, and as void
+        self.empty(with_folders=self.scratch or not was_ours)
+        self.store.attrs = new_mark(attempt)
 
-    def seal(self, fingerprint: str, token: str) -> None:
-        self.store.update_attrs(new_mark(fingerprint, token))
+    def seal(self, attempt: str, token: str) -> None:
+        self.store.update_attrs(new_mark(attempt, token))
 
-    def empty(self) -> None:
+    def empty(self, *, with_folders: bool) -> None:
+        """A store has only files, so a folder in one is something that the user put there."""
         for entry in self.store.path.iterdir():
-            if entry.name != "attributes.json":
-                shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+            if not entry.is_dir() and entry.name != "attributes.json":
+                entry.unlink()
+            elif entry.is_dir() and with_folders:
+                shutil.rmtree(entry)
 
     def clean(self) -> None:
         """Free the space of a finished scratch folder. It is made again only if a later stage needs it."""
-        self.store.update_attrs({MARK: self.mark() | {"cleaned": True, "fingerprint": ""}})
-        self.empty()
+        self.store.update_attrs({MARK: self.mark() | {"cleaned": True, "attempt": ""}})
+        self.empty(with_folders=True)
 
 
 @dataclass(frozen=True)
@@ -121,7 +125,7 @@ class Layout:
     unit_shape: Sequence[int]  # what one unit of work writes; it must consist of whole chunks
     like: Volume | None = None  # for a volume: whose voxel size it takes. None for a plain array.
     n_channels: int = 1
-    partial: bool = False  # only some blocks are written
+    region: str = ""  # names the blocks that are written; empty for all
 
 
 class Dataset(Product):
@@ -139,18 +143,21 @@ class Dataset(Product):
     def mark(self) -> dict[str, Any]:
         return _mark_at(self.location)
 
-    def begun(self, fingerprint: str) -> bool:
-        return _mark_at(self.working).get("fingerprint") == fingerprint
+    def begun(self, attempt: str) -> bool:
+        return _mark_at(self.working).get("attempt") == attempt
 
     def check(self, overwrite: bool) -> None:
         layout = self._layout()
         storage.check_destination(self.location, *((layout.shape, layout.dtype) if layout else ((1,), np.uint64)))
-        is_users = storage.exists(self.location) and not self.mark() and storage.open_array(self.location).holds_data()
-        if is_users and not overwrite:
+        mark, region = self.mark(), layout.region if layout else ""
+        is_users = self._holds_users_data()
+        if is_users and not overwrite and not (mark and mark["region"] == region):
             raise DataError(f"{self.location} holds data that blockseg did not write. {_REPLACE}")
         if layout is None:
             return
-        if is_users and layout.partial and self.staged:
+        if region and mark.get("finished") and not mark.get("region") and not overwrite:
+            raise DataError(f"{self.location} holds a whole result, and this run would leave only a region. {_REPLACE}")
+        if is_users and region and self.staged:
             raise DataError(
                 f"A region cannot be written into {self.location}. Write to a new dataset, or to N5 or Zarr."
             )
@@ -169,26 +176,31 @@ class Dataset(Product):
                 "so two jobs would write one file. Make block_shape a multiple of the chunks, or change the chunks."
             )
 
-    def begin(self, fingerprint: str) -> None:
+    def begin(self, attempt: str) -> None:
         layout = self._layout()
-        assert layout
-        kept = self._kept(layout)
-        if self.staged or not kept:
+        if layout is None:
+            raise StageError(
+                f"An input or config changed during the run, before {self.location} was written. Run again."
+            )
+        kept, around = self._kept(layout), bool(layout.region) and self._holds_users_data()
+        is_stale = kept and not around and self.mark().get("region", layout.region) != layout.region
+        if self.staged or not kept or is_stale:
+            chunks = kept.chunks if is_stale and not self.staged else layout.chunks
             if storage.exists(self.working):
                 if _mark_at(self.working):
-                    self.update_attrs(new_mark(fingerprint=""))
+                    self.update_attrs(new_mark(attempt=""))
                 storage.remove(self.working)
             dtype = kept.dtype if kept else layout.dtype
             if layout.like:
                 storage.create_volume(
-                    self.working, layout.shape, dtype, layout.chunks, like=layout.like, n_channels=layout.n_channels
+                    self.working, layout.shape, dtype, chunks, like=layout.like, n_channels=layout.n_channels
                 )
             else:
-                storage.create_array(self.working, layout.shape, dtype, layout.chunks)
-        self.update_attrs(new_mark(fingerprint, made_by_user=bool(kept)))
+                storage.create_array(self.working, layout.shape, dtype, chunks)
+        self.update_attrs(new_mark(attempt, made_by_user=bool(kept), region=layout.region, users_data_around=around))
 
-    def seal(self, fingerprint: str, token: str) -> None:
-        self.update_attrs(new_mark(fingerprint, token, made_by_user=_mark_at(self.working)["made_by_user"]))
+    def seal(self, attempt: str, token: str) -> None:
+        self.update_attrs({MARK: _mark_at(self.working) | new_mark(attempt, token)[MARK]})
 
     def update_attrs(self, attrs: dict[str, Any]) -> None:
         storage.open_array(self.working, writable=True).update_attrs(attrs)
@@ -196,13 +208,18 @@ class Dataset(Product):
     def publish(self) -> None:
         storage.publish(self.working, self.location, storage.open_array(self.working).attrs)
 
+    def _holds_users_data(self) -> bool:
+        if mark := self.mark():
+            return mark.get("users_data_around", False)
+        return storage.exists(self.location) and storage.open_array(self.location).holds_data()
+
     def _kept(self, layout: Layout) -> Any:
         """Return the dataset that the user made for the result, whose dtype and chunks then hold."""
         if not storage.exists(self.location):
             return None
         array = storage.open_array(self.location)
         mark = array.attrs.get(MARK)
-        if mark.get("made_by_user") if mark else layout.partial or not array.holds_data():
+        if mark.get("made_by_user") if mark else layout.region or not array.holds_data():
             return storage.open_volume(self.location) if layout.like else array
         return None
 

@@ -3,6 +3,7 @@
 import copy
 import hashlib
 import json
+import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -184,6 +185,13 @@ class Stage(BlocksegTask):
         parameters = {name: text for name, text in self.changed_parameters().items() if name not in left_out}
         salt = read_json(self.run_folder.salt(self.key))
         return digest([self.name, parameters, self.settings(), self.input_identities, salt])
+
+    def announce(self, message: str) -> None:
+        """Tell the user a result: in the stage's log, and through `blockseg.run` or Luigi, whichever is running."""
+        with self.run_folder.log(self.label).open("a", encoding="utf-8") as file:
+            file.write(f"{message}\n")
+        for name in ("blockseg", "luigi-interface"):
+            logging.getLogger(name).info("%s", message)
 
     def changed_parameters(self) -> dict[str, str | None]:
         """Return the parameters that are not at their defaults, so that one added later leaves receipts valid."""

@@ -11,4 +11,4 @@ def kernel(signature: str) -> Callable[[Callable[..., Any]], Any]:
 
 
 # numba notices changes only in the file of a cached kernel, so a helper stays in the file that calls it.
-helper: Callable[[Callable[..., Any]], Any] = numba.njit(nogil=True, error_model="numpy", _nrt=False)
+helper: Any = numba.njit(nogil=True, error_model="numpy", _nrt=False)  # type: ignore[call-overload]

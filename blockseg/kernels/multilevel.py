@@ -14,6 +14,7 @@ import numpy as np
 from blockseg.kernels import moves
 
 _MAX_LEVELS = 60
+_CAUTION = 2  # at 1, small blocks of real tissue lost up to 4% of the energy; more than 2 gains little
 
 
 class Graph(NamedTuple):
@@ -77,13 +78,13 @@ def safe_groups(graph: Graph, labels: np.ndarray, exposure: np.ndarray) -> np.nd
     """Return groups within the labels that the rest of the volume is unlikely to want apart.
 
     `exposure` is each node's total cost, of either sign, on edges that leave the block. Two groups fuse only if they
-    attract each other by more than the exposure of the less exposed one. So the inside of a block collapses,
+    attract each other by twice the exposure of the less exposed one. So the inside of a block collapses,
     while two branches that both run on stay apart until a larger block sees enough of them.
     """
     members = np.arange(graph.n_nodes, dtype=np.uint32)
     budget = 4 * len(graph.costs)
     for _ in range(_MAX_LEVELS):
-        needed = np.minimum(np.repeat(exposure, np.diff(graph.starts)), exposure[graph.neighbours])
+        needed = _CAUTION * np.minimum(np.repeat(exposure, np.diff(graph.starts)), exposure[graph.neighbours])
         allowed = np.where(graph.costs >= needed, graph.costs, np.minimum(graph.costs, 0))
         budget -= len(graph.costs)
         groups = moves.group_strongest(

@@ -29,7 +29,7 @@ def crop(flooded: Flooded, core: tuple[slice, ...], in_2d: bool) -> tuple[np.nda
     begin, end = np.array([(side.start, side.stop) for side in core]).T
     seeds = np.column_stack(np.unravel_index(flooded.seeds, flooded.labels.shape))
     inside = np.all((seeds >= begin) & (seeds < end), axis=1)
-    deepest = np.tile(begin, (flooded.count + 1, 1))
+    deepest = np.tile(begin, (flooded.n_fragments + 1, 1))
     deepest[flooded.labels.reshape(-1)[flooded.seeds]] = seeds
 
     faces, anchors, best = np.full(count + 1, -1), np.zeros(count + 1, np.int64), np.full(count + 1, np.inf)

@@ -33,7 +33,7 @@ class Recipe:
 
 class Flooded(NamedTuple):
     labels: np.ndarray  # from 1, and 0 outside the mask
-    count: int
+    n_fragments: int
     seeds: np.ndarray  # flat indices of each fragment's deepest seed, if it has one
     heights: np.ndarray
 

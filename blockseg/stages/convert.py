@@ -65,8 +65,8 @@ class Convert(VolumeStage):
             grid, dtype, n_channels = self.grid, self.output_dtype or "uint8", 1
             if not self._input_is_to_come():
                 dtype, n_channels = self.output_dtype or self._shifted_dtype().name, len(self.channels)
-            chunks, partial = self.config.chunks_for(grid), len(self.block_ids) < len(grid)
-            return Layout(grid.shape, dtype, chunks, grid.block_shape, self.template, n_channels, partial)
+            chunks = self.config.chunks_for(grid)
+            return Layout(grid.shape, dtype, chunks, grid.block_shape, self.template, n_channels, self.region)
 
         return Dataset(self.location("output"), layout, self.run_folder)
 

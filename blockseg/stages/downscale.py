@@ -120,8 +120,8 @@ class Downscale(PyramidStage):
         def layout() -> Layout:
             grid, is_there = self.level_grid, storage.exists(self.location("input"))
             dtype, n_channels = (self.source.dtype, self.source.n_channels) if is_there else (np.dtype("uint8"), 1)
-            chunks, partial = self.config.chunks_for(grid), len(self.units()) < len(grid)
-            return Layout(grid.shape, dtype, chunks, grid.block_shape, self.template, n_channels, partial)
+            chunks, region = self.config.chunks_for(grid), self.region if len(self.units()) < len(grid) else ""
+            return Layout(grid.shape, dtype, chunks, grid.block_shape, self.template, n_channels, region)
 
         return Dataset(level_at(self.group, self.level), layout, self.run_folder)
 
@@ -164,11 +164,11 @@ class _Group(Product):
                 "Choose another name, or replace it with overwrite=True (--overwrite)."
             )
 
-    def begin(self, fingerprint: str) -> None:
-        folders.update_group_attrs(self.location, new_mark(fingerprint))
+    def begin(self, attempt: str) -> None:
+        folders.update_group_attrs(self.location, new_mark(attempt))
 
-    def seal(self, fingerprint: str, token: str) -> None:
-        folders.update_group_attrs(self.location, new_mark(fingerprint, token))
+    def seal(self, attempt: str, token: str) -> None:
+        folders.update_group_attrs(self.location, new_mark(attempt, token))
 
 
 class DescribePyramid(PyramidStage):
@@ -207,8 +207,10 @@ class DescribePyramid(PyramidStage):
             np.rint(np.divide(finest.shape, level.shape)).astype(int) for level in levels[: self.first_level + 1]
         ]
         scales = [scale.tolist() for scale in [*earlier[:-1], *(earlier[-1] * scale for scale in self.scales)]]
-        unit = self.metadata.get("unit", finest.unit)
-        geometry = Geometry(finest.axes, self.metadata.get("resolution", finest.voxel_size), UNIT_NAMES.get(unit, unit))
+        # A level that was just written anew still reads its voxel size from the group's old metadata.
+        sized = finest if self.first_level else self.template
+        unit = self.metadata.get("unit", sized.unit)
+        geometry = Geometry(finest.axes, self.metadata.get("resolution", sized.voxel_size), UNIT_NAMES.get(unit, unit))
         pyramid = Pyramid(self.group, geometry, scales, self.metadata.get("offsets", (0, 0, 0)), self.is_labels)
         self._remove_levels_from(len(levels))
         if folders.format_of(self.group) != "n5":

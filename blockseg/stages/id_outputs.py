@@ -131,13 +131,13 @@ class TextFile(Product):
                 "Choose another name, or replace it with overwrite=True."
             )
 
-    def begin(self, fingerprint: str) -> None:
+    def begin(self, attempt: str) -> None:
         self._mark.unlink(missing_ok=True)
         self.path.parent.mkdir(parents=True, exist_ok=True)
         self.path.unlink(missing_ok=True)
 
-    def seal(self, fingerprint: str, token: str) -> None:
-        write_json(self._mark, new_mark(fingerprint, token, content=self._content()))
+    def seal(self, attempt: str, token: str) -> None:
+        write_json(self._mark, new_mark(attempt, token, content=self._content()))
 
     def _head(self) -> bytes:
         if not self.path.is_file():

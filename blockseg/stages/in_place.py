@@ -94,8 +94,8 @@ class InPlace(Dataset):
     def mark(self) -> dict[str, Any]:
         return change_from(self.copy, self.location)
 
-    def begun(self, fingerprint: str) -> bool:
-        return self.mark().get("fingerprint") == fingerprint and not self.mark()["token"]
+    def begun(self, attempt: str) -> bool:
+        return self.mark().get("attempt") == attempt and not self.mark()["token"]
 
     def check(self, overwrite: bool) -> None:
         if self.staged or not storage.exists(self.location):
@@ -110,15 +110,15 @@ class InPlace(Dataset):
             )
         super().check(overwrite=True)
 
-    def begin(self, fingerprint: str) -> None:
+    def begin(self, attempt: str) -> None:
         changes, own = changes_of(self.location), self.mark()
         original = own.get("original") or identity(self.location)
         earlier = changes[: changes.index(own)] if own else changes
-        change = {"copy": str(self.copy), "original": original, "fingerprint": fingerprint, "token": ""}
+        change = {"copy": str(self.copy), "original": original, "attempt": attempt, "token": ""}
         mark = {"format": FORMAT, **self._makers_mark(), "finished": False, "in_place": True}
         self.update_attrs({MARK: mark, _HISTORY: {"format": FORMAT, "changes": [*earlier, change], "content": ""}})
 
-    def seal(self, fingerprint: str, token: str) -> None:
+    def seal(self, attempt: str, token: str) -> None:
         *earlier, change = changes_of(self.location)
         content = storage.open_array(self.location).identity()
         history = {"format": FORMAT, "changes": [*earlier, change | {"token": token}], "content": content}

@@ -20,6 +20,7 @@ from blockseg.storage import Location
 from blockseg.storage.blocks import Grid
 from blockseg.storage.forest import Forest, read_description, write_model
 from blockseg.storage.labels import read_labels
+from blockseg.storage.location import FILE_FORMATS
 from blockseg.storage.problem import Problem
 from blockseg.storage.store import Store
 from blockseg.storage.tables import write_table
@@ -82,22 +83,24 @@ class ModelFile(Product):
         folder = next(parent for parent in self.path.absolute().parents if parent.exists())
         if self.location.is_remote or self.path.is_dir() or not (folder.is_dir() and os.access(folder, os.W_OK)):
             raise DataError(f"The model cannot be written to {self.location.path!r}. Name a file in a writable folder.")
+        if self.path.exists() and not self.mark() and self.location.suffix in FILE_FORMATS:
+            raise DataError(f"{self.path} holds images, which the model would replace. Name a file such as model.npz.")
         if self.path.exists() and not self.mark() and not overwrite:
             raise DataError(
                 f"{self.path} is a file that blockseg did not write. "
                 "Choose another name, or replace it with overwrite=True (--overwrite)."
             )
 
-    def begun(self, fingerprint: str) -> bool:
+    def begun(self, attempt: str) -> bool:
         return True
 
-    def begin(self, fingerprint: str) -> None:
+    def begin(self, attempt: str) -> None:
         pass
 
-    def seal(self, fingerprint: str, token: str) -> None:
+    def seal(self, attempt: str, token: str) -> None:
         forest, description = self._content()
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        write_model(self.path, forest, description | new_mark(fingerprint, token))
+        write_model(self.path, forest, description | new_mark(attempt, token))
 
 
 class LearnForest(Stage):

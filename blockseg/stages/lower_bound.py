@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from blockseg.engine.products import Folder, Product
-from blockseg.engine.status import log
 from blockseg.stages.solver_configs import LowerBoundConfig
 from blockseg.stages.solving import ProblemStage
 from blockseg.storage import Location
@@ -81,5 +80,5 @@ class LowerBound(ProblemStage):
         sizes = "; ".join(
             f"{size['nodes']:,} nodes, {size['edges']:,} edges" for size in self.problem.solution.attrs["sizes"]
         )
-        log.info(f"energy {energy:,.6g}, at most {summary['gap']:.2%} above the optimum; by scale: {sizes}")
+        self.announce(f"energy {energy:,.6g}, at most {summary['gap']:.2%} above the optimum; by scale: {sizes}")
         return summary

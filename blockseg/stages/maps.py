@@ -91,8 +91,7 @@ class MapStage(MaskedStage):
         )
 
     def settings(self) -> dict[str, Any]:
-        config = self.global_config
-        reading = asdict(self.reading) | {"axes": config.axes, "voxel_size": config.voxel_size}
+        reading = asdict(self.reading) | {"axes": self.template.axes, "voxel_size": self.template.voxel_size}
         return super().settings() | {"map": {key: value for key, value in reading.items() if value}}
 
     def check(self) -> None:

@@ -128,7 +128,8 @@ class SolveSubproblems(_Solving):
         if self.graph.attrs.get("skipped") or len(self.graph.blocks) <= 1:
             return True
         final = self.final_stage()(**self.common(), **self.given("problem_path", "variant")).fresh()
-        return self.load_in_edges() <= most_edges_to_solve(final.job_resources().request.mem_limit)
+        gigabytes = final.config.mem_limit or final.global_config.mem_limit or final.memory()
+        return self.load_in_edges() <= most_edges_to_solve(gigabytes)
 
     def final_stage(self) -> type["SolveGlobal"]:
         return SolveGlobal

@@ -144,7 +144,7 @@ class Watershed(BlockLabelsStage):
         flooded = watershed.flood_from_seeds(boundaries, mask, recipe)
         del boundaries
         if box == block.box:
-            return flooded.labels, flooded.count
+            return flooded.labels, flooded.n_fragments
         labels, count, guests = stitching.crop(flooded, core, recipe.apply_ws_2d)
         self.labels.write_guests(block, [stitching.face_of(labels, face) for face in range(6)], **guests._asdict())
         return labels, count

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -85,7 +85,7 @@ class WriteAssignments(ProblemStage):
 class Relabelling(MaskedStage, VolumeStage):
     """A stage that replaces each id of a label volume."""
 
-    config_classes: Sequence[Any] = (WriteConfig,)
+    config_classes: ClassVar[Sequence[Any]] = (WriteConfig,)
     kernels = ("regions",)
     bytes_per_voxel = 24
 

@@ -51,8 +51,8 @@ def read_geometry(array: Array, axes: str | None = None) -> Geometry:
         claims = list(_claims(array))
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise DataError(f"The axes or scales in the metadata of {array.location} are malformed ({error!r}).") from error
-    candidates = [axes, *(claim.axes for claim in claims), BARE_AXES[ndim]]
-    letters = next(filter(None, (_letters(names, ndim) for names in candidates)))
+    candidates = [axes, *(claim.axes for claim in claims)]
+    letters = next(filter(None, (_letters(names, ndim) for names in candidates)), None) or _bare_axes(array, claims)
     return next(filter(None, (_measured(claim, letters) for claim in claims)), Geometry(letters))
 
 
@@ -79,12 +79,29 @@ def convert(size: float, unit: str | None, to: str | None) -> float:
     return float(f"{size * METRES[unit] / METRES[to]:.12g}")
 
 
+def _bare_axes(array: Array, claims: list[_Claim]) -> str:
+    """The usual order, unless names that are only partly understood contradict it."""
+    bare = BARE_AXES[len(array.shape)]
+    for names in (claim.axes for claim in claims):
+        if not isinstance(names, str | list | tuple) or len(names) != len(bare):
+            continue
+        if any(_letter(name) in {"y", "x"} - {usual} for name, usual in zip(names, bare, strict=True)):
+            raise DataError(
+                f"{array.location} of shape {array.shape} names its axes {names}, which are not all of t, c, z, "
+                'y and x. Say which they are with --axes, or "axes" in global.config, as in "zyxc".'
+            )
+    return bare
+
+
 def _claims(array: Array) -> Iterator[_Claim]:
     """From the most explicit convention to the loosest."""
     attrs, header = array.attrs, array.header
     has_group = isinstance(array, FolderArray) and array.location.key
     group = folders.group_attrs(array.location.parent) if has_group else {}
-    yield from _ome_claims(group, array.location.key.rpartition("/")[2])
+    parts = array.location.key.split("/")
+    yield from _ome_claims(group, parts[-1])
+    if has_group and len(parts) > 1 and not folders.multiscale(group):  # ngff-zarr names its levels `scale0/image`
+        yield from _ome_claims(folders.group_attrs(array.location.parent.parent), "/".join(parts[-2:]))
     yield _Claim(header.get("axes"), header.get("resolution"), header.get("unit"))
     if isinstance(tags := attrs.get("axistags"), dict):
         yield _Claim([tag["key"] for tag in tags["axes"]], [tag.get("resolution") for tag in tags["axes"]])
@@ -127,10 +144,14 @@ def _ome_claims(group: dict[str, Any], name: str) -> Iterator[_Claim]:
             yield _Claim(names, sizes if any(units) or set(sizes) != {1} else None, units)
 
 
+def _letter(name: Any) -> str:
+    return AXIS_NAMES.get(str(name).lower().rstrip("^'"), "")
+
+
 def _letters(names: Any, ndim: int) -> str | None:
     if not isinstance(names, str | list | tuple) or len(names) != ndim:
         return None
-    letters = "".join(AXIS_NAMES.get(str(name).lower().rstrip("^'"), "") for name in names)
+    letters = "".join(map(_letter, names))
     return letters if len(set(letters)) == ndim and {"y", "x"} <= set(letters) else None
 
 

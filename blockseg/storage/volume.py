@@ -93,7 +93,7 @@ def open_volume(
         if len(voxel_size) != 3 or not all(0 < size < math.inf for size in voxel_size):
             raise DataError(f"The voxel size of {location} must be three positive numbers (z, y, x), not {voxel_size}.")
         z, y, x = map(float, voxel_size)
-        geometry = geometry._replace(voxel_size=(z, y, x))
+        geometry = geometry._replace(voxel_size=(z, y, x), unit=None)  # it need not be in the metadata's unit
     return Volume(array, geometry)
 
 

@@ -1,10 +1,12 @@
 """Zarr 2 arrays."""
 
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from blockseg.storage.array import Index
+from blockseg.storage.array import SAMPLED_CHUNKS, Index, spread
 from blockseg.storage.chunked import CodedArray
 from blockseg.storage.codecs import get_codec
 from blockseg.storage.nodes import Node
@@ -41,8 +43,18 @@ class Zarr2Array(CodedArray):
     def update_attrs(self, attrs: dict[str, Any]) -> None:
         self.node.write_json(".zattrs", self.attrs | attrs)
 
+    @cached_property
+    def _separator(self) -> str:
+        """zarr-python before 2.8 nested chunks in folders without saying so. They would all seem absent."""
+        if stated := self.layout.get("dimension_separator"):
+            return stated
+        if self.location.is_remote or not self.shape:
+            return "."
+        folder = Path(str(self.location))
+        return "/" if any((folder / str(row)).is_dir() for row in spread(range(self.grid[0]), SAMPLED_CHUNKS)) else "."
+
     def chunk_name(self, index: Index) -> str:
-        return (self.layout.get("dimension_separator") or ".").join(map(str, index))
+        return self._separator.join(map(str, index))
 
     def _decode(self, content: bytes) -> np.ndarray:
         for codec in reversed(self._codecs):

@@ -15,7 +15,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from blockseg.targets.base import Batch, Cause, Request, State, Status, Target
-from blockseg.targets.script import render_script, save_script
+from blockseg.targets.script import HUGE_PAGES, render_script, save_script
 
 _IGNORED_KEYS = ("partition", "groupname", "qos", "constraints", "directives", "target_options")
 _ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
@@ -26,7 +26,7 @@ def usable_cores() -> int:
 
 
 def _environment() -> dict[str, str]:
-    return {**_ONE_THREAD, **os.environ}
+    return {**_ONE_THREAD, "GLIBC_TUNABLES": HUGE_PAGES, **os.environ}
 
 
 class _Worker:

@@ -6,6 +6,8 @@ from pathlib import Path
 
 from blockseg.targets.base import Batch
 
+HUGE_PAGES = "glibc.malloc.hugetlb=1"  # block-sized arrays otherwise spend a fifth of their time in page faults
+
 
 def render_script(batch: Batch, directives: Iterable[str] = (), array_index: str = "", redirect: bool = False) -> str:
     """Return the script. `array_index` is the shell text that gives the job's index when `$1` does not.
@@ -21,6 +23,7 @@ def render_script(batch: Batch, directives: Iterable[str] = (), array_index: str
         )
         lines.append(f"exec >>{log} 2>>{error_log}")
     lines += [f"module load {quote(module)} || exit" for module in request.modules]
+    lines.append(f'export GLIBC_TUNABLES="${{GLIBC_TUNABLES-{HUGE_PAGES}}}"')
     lines += [f"export {quote(f'{name}={value}')}" for name, value in request.env.items()]
     lines.append(f'exec {" ".join(map(quote, batch.command))} "$index"')
     return "\n".join(lines) + "\n"

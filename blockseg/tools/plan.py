@@ -156,7 +156,7 @@ def _configs_in_force(stages: Sequence[Stage]) -> dict[str, dict[str, Any]]:
 
 def _raise_limits(stage: Stage, planned: StagePlan, configs: dict[str, dict[str, Any]]) -> Iterator[str]:
     """Put the limits that this stage needs into `configs`, and yield a warning for each that it would pass."""
-    request, file = stage.job_resources().request, (stage.config_classes or [stage.global_config])[0].file
+    request, file = stage.job_resources().request, (stage.config_classes or [type(stage.global_config)])[0].file
     minutes = 0 if _is_local(stage) else (planned.seconds or 0) / 60  # a local job is never stopped
     gigabytes = planned.memory_gigabytes
     place, wanted = config_path(stage.config_dir, file), {}

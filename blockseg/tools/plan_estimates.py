@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from blockseg.engine.block_stage import BlockStage
 from blockseg.engine.preflight import block_voxels
@@ -140,7 +141,7 @@ class Estimate:
     def _on_blocks(self, stage: BlockStage, work: Work, idle: Measured, outside: list[Measured]) -> Work:
         growth = max(work.idle_gigabytes - idle.gigabytes, 0) * stage.grid.block_voxels / self.sample_voxels
         seconds = (work.cpu_seconds or 0) + sum(self.outside_scale * found.job_seconds for found in outside)
-        memory = {"idle_gigabytes": idle.gigabytes, "thread_gigabytes": growth}
+        memory: dict[str, Any] = {"idle_gigabytes": idle.gigabytes, "thread_gigabytes": growth}
         return replace(work, units=len(stage.units()), cpu_seconds=seconds, **memory)
 
     def _in_hierarchy(self, stage: Stage, work: Work, levels: list[GraphSize]) -> Work:

@@ -8,8 +8,8 @@ from typing import Any
 
 from blockseg import storage
 from blockseg.engine.config import CONFIG_FILES, Config
+from blockseg.engine.driver import run_stage
 from blockseg.engine.parameters import DummyTask, PathParameter
-from blockseg.engine.run import run
 from blockseg.engine.stage import Stage, digest
 from blockseg.engine.workflow import Workflow
 from blockseg.errors import BlocksegError, BlocksegWarning
@@ -51,7 +51,7 @@ def rehearse(workflow: Workflow, folder: Path, sample: CutOuts | ShardedGraph) -
             if isinstance(sample, ShardedGraph):
                 write_sample_problem(sample, Path(moved.problem_path))
             for stage in _harmless_stages(moved, folder):
-                run(stage, progress=False)
+                run_stage(stage)
                 rehearsal.stages.append(_measured(stage.fresh()))
         except BlocksegError as error:
             rehearsal.failure = str(error).partition("\nLog: ")[0]
@@ -71,7 +71,8 @@ def _overrides(workflow: Workflow, folder: Path, sample: CutOuts | ShardedGraph)
 
 def _moved(workflow: Workflow, folder: Path, overrides: Mapping[str, Any]) -> Any:
     """Return the same workflow on the same inputs, but with its outputs and run folder in `folder`."""
-    given, written = set(), set()
+    given: set[Location] = set()
+    written: set[Location] = set()
     for stage in map(Stage.fresh, workflow.stages):
         given |= {source for source in stage.inputs() if isinstance(source, Location)} - written
         written |= {product.location for product in stage.products()}
@@ -98,7 +99,7 @@ def _harmless_stages(workflow: Workflow, folder: Path) -> Iterator[Stage]:
     for stage in workflow.stages:
         before = type(stage)(**stage.param_kwargs | {"workflow": None, "dependency": before, "max_jobs": 1})
         fresh = before.fresh()
-        places = [*fresh.products(), *(source for source in fresh.inputs() if isinstance(source, Store))]
+        places: list[Any] = [*fresh.products(), *(source for source in fresh.inputs() if isinstance(source, Store))]
         if not all(Path(place.location.path).is_relative_to(folder) for place in places):
             return
         yield before

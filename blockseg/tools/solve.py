@@ -45,7 +45,7 @@ def solve_multicut(
     started, choice = time.time(), SolverChoice.of(agglomerator, solver_kwargs)
     if time_limit is not None and not time_limit >= 0:
         raise ConfigError(f"time_limit must be None or seconds from 0 up, not {time_limit!r}.")
-    deadline = math.inf if time_limit is None else started + time_limit
+    deadline = math.inf if time_limit is None else started + float(time_limit)
     pairs, values, count = checked_edges(edges, costs, n_nodes)
     pairs, starts, order = grouping.group_pairs(pairs[:, 0], pairs[:, 1])
     values = grouping.combine(values, starts, order)

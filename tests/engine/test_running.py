@@ -58,7 +58,8 @@ def wait_until(condition):
 def start_driver_that_hangs(project):
     (project.root / "fault_2").write_text("hang")
     arguments = project.common | project.at(input="in", output="out")
-    code = f"import blockseg; from tests.engine.toy import Double; blockseg.run(Double(**{arguments!r}))"
+    code = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler); "  # a shell's `&` ignores it
+    code += f"import blockseg; from tests.engine.toy import Double; blockseg.run(Double(**{arguments!r}))"
     driver = subprocess.Popen([sys.executable, "-c", code], cwd=REPOSITORY, stderr=subprocess.DEVNULL)
     wait_until(lambda: calls(project)[2] and calls(project)[7])
     return driver
@@ -228,6 +229,38 @@ def test_a_region_leaves_the_rest_of_a_dataset_alone(toy):
     expected = np.full(VALUES.shape, 7)
     expected[4:, :4] = VALUES[4:, :4] * 2
     assert_array_equal(toy.get("out"), expected)
+
+
+def test_a_region_does_not_make_the_rest_of_a_dataset_ours(toy):
+    toy.put("out", np.full(VALUES.shape, 7, "uint32"), chunks=(4, 4, 4))
+    region = {"global": {"roi_begin": [0, 0, 0], "roi_end": [4, 4, 4]}}
+    run(toy, overrides=region, overwrite=True)
+    run(toy, overrides=region | {"double": {"factor": 3}})
+    with pytest.raises(blockseg.BlocksegError, match="did not write"):
+        run(toy)
+    assert toy.get("out")[[1, 7], 0, 0].tolist() == [3 * 64, 7]
+
+
+@pytest.mark.parametrize("made_beforehand", [False, True])
+def test_a_region_replaces_a_whole_result_only_on_request(toy, made_beforehand):
+    if made_beforehand:
+        z5py.File(toy.data, "a").create_dataset("out", shape=VALUES.shape, chunks=(4, 2, 2), dtype="uint32")
+    run(toy, max_jobs=np.int64(1))
+    toy.configure("global", roi_begin=[0, 0, 0], roi_end=[4, 8, 8])
+    with pytest.raises(blockseg.BlocksegError, match="whole result"):
+        run(toy)
+    run(toy, overwrite=True)
+    assert_array_equal(toy.get("out"), np.r_[VALUES[:4] * 2, VALUES[4:] * 0])
+
+
+def test_an_output_that_another_run_folder_began_anew_is_written_again(toy):
+    run(toy)
+    (toy.root / "fault_2").write_text("disk")
+    with pytest.raises(blockseg.BlocksegError, match="disk full"):
+        run(toy, tmp_folder=toy.root / "other")
+    (toy.root / "fault_2").unlink()
+    run(toy)
+    assert_array_equal(toy.get("out"), VALUES * 2)
 
 
 def test_an_output_made_beforehand_must_fit(toy):

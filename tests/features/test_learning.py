@@ -5,6 +5,7 @@ import pickle
 from io import BytesIO
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -186,3 +187,12 @@ def test_a_trusted_pickle_gets_the_columns_of_cluster_tools(project):
     project.configure("block_edge_features", filters=["gaussianSmoothing"], sigmas=[1, 2])
     found, features = predict(project), np.array(list(edge_table(project, "features").values()))
     assert_allclose(list(found.values()), library.predict_proba(features[:, 9:])[:, 1], atol=1e-6)
+
+
+def test_a_model_never_replaces_a_file_of_images(project):
+    project.model = project.root / "in.h5"
+    with h5py.File(project.model, "w") as file:
+        file["truth"] = TRUTH
+    with pytest.raises(DataError, match="holds images"):
+        train(project, overwrite=True)
+    assert h5py.is_hdf5(project.model)

@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 import pytest
+import z5py
 from numpy.testing import assert_array_equal
 
 import blockseg
@@ -75,6 +76,15 @@ def test_cleaned_scratch_is_made_again_only_when_needed(finished):
     assert finished.stages_run_by(finished.segment) == {"probs_to_costs", *SOLVING}
     shutil.rmtree(Path(finished.data, "fragments"))
     assert finished.stages_run_by(finished.segment) == WATERSHED
+
+
+def test_a_corrected_voxel_size_reruns_the_features(project):
+    project.put("boundaries", BOUNDARIES)
+    project.segment()
+    project.segment(skip_ws=True)
+    z5py.File(project.data, "a")["boundaries"].attrs["resolution"] = [4, 4, 4]
+    assert "block_edge_features" in project.stages_run_by(lambda: project.segment(skip_ws=True))
+    assert "above the optimum" in (project.tmp / "lower_bound.log").read_text()
 
 
 def test_no_output_key_writes_only_the_assignments(project):

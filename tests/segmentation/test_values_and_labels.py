@@ -161,3 +161,19 @@ def test_an_input_found_without_its_key_is_never_replaced(project):
     project.put("boundaries", BOUNDARIES)
     refusal(project, "both an output and an input", input_key="", ws_key="boundaries", overwrite=True)
     refusal(project, "name the input", input_key="")
+
+
+@pytest.mark.parametrize(
+    "keys", [{"input_key": "features/map"}, {"input_key": "s0"}, {"node_labels_key": "segments/table"}]
+)
+def test_places_inside_one_another_are_refused(project, keys):
+    project.put(keys.get("input_key", "boundaries"), BOUNDARIES)
+    refusal(project, "one inside the other", problem_path=project.data, overwrite=True, **keys)
+
+
+def test_a_dataset_put_into_the_problem_survives_a_rerun(two_cells):
+    from_fragments(two_cells, problem_path=two_cells.data)
+    two_cells.put("solution/mine", QUARTERS)
+    two_cells.configure("probs_to_costs", beta=0.6)
+    from_fragments(two_cells, problem_path=two_cells.data)
+    assert_array_equal(two_cells.get("solution/mine"), QUARTERS)

@@ -108,6 +108,13 @@ def test_convert_follows_changed_options(export, tmp_path):
     assert_array_equal(zarr.open_array(target)[:], IMAGE[1].T)
 
 
+def test_pyramid_follows_a_corrected_voxel_size(export, tmp_path):
+    for options, expected in [((), ((2, 0.5, 0.25), "um")), (("--voxel-size", "40,4,4"), ((40, 4, 4), None))]:
+        assert convert(export, tmp_path / "out.zarr", "--pyramid", *options).exit_code == 0
+        pyramid = open_volume(Location.parse(tmp_path / "out.zarr"))
+        assert (pyramid.voxel_size, pyramid.unit) == expected
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

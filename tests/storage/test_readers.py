@@ -296,3 +296,32 @@ def test_ilastik_axistags(tmp_path, axes):
         file["exported_data"] = stored
         file["exported_data"].attrs["axistags"] = json.dumps({"axes": [{"key": key, "resolution": 0} for key in axes]})
     assert_holds(volume_at(tmp_path / "a.h5"), DATA)
+
+
+def test_zarr_2_with_nested_chunks_that_its_metadata_does_not_mention(tmp_path):
+    nested = {"name": "v2", "separator": "/"}
+    zarr.create_array(tmp_path / "a.zarr", data=STACK, chunks=(5, 16, 16), zarr_format=2, chunk_key_encoding=nested)
+    layout = json.loads((tmp_path / "a.zarr/.zarray").read_text())
+    del layout["dimension_separator"]
+    (tmp_path / "a.zarr/.zarray").write_text(json.dumps(layout))
+    assert_holds(volume_at(tmp_path / "a.zarr"), STACK)
+
+
+def test_ome_zarr_with_each_level_in_a_group(tmp_path):
+    level = {"path": "scale0/image", "coordinateTransformations": [{"type": "scale", "scale": [4, 5, 40]}]}
+    axes = [{"name": name, "type": "space", "unit": "nanometer"} for name in "xyz"]
+    group = zarr.create_group(tmp_path / "a.zarr", zarr_format=2)
+    group.attrs["multiscales"] = [{"version": "0.4", "axes": axes, "datasets": [level]}]
+    group.create_array(level["path"], data=STACK.T)
+    volume = volume_at(tmp_path / "a.zarr")
+    assert_holds(volume, STACK)
+    assert (volume.voxel_size, volume.unit) == ((40, 5, 4), "nm")
+
+
+def test_unknown_axis_names_must_agree_with_the_usual_order(tmp_path):
+    zarr.create_array(tmp_path / "a.zarr", data=STACK, dimension_names=["plane", "y", "x"])
+    assert_holds(volume_at(tmp_path / "a.zarr"), STACK)
+    zarr.create_array(tmp_path / "b.zarr", data=STACK.T, dimension_names=["x", "y", "plane"])
+    with pytest.raises(DataError, match=r"plane.*--axes"):
+        volume_at(tmp_path / "b.zarr")
+    assert_holds(volume_at(tmp_path / "b.zarr", axes="xyz"), STACK)

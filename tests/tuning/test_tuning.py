@@ -175,3 +175,14 @@ def test_the_half_closed_membrane_comes_first_and_a_changed_input_is_refused(pro
     project.put("boundaries", boundaries / 2)
     with pytest.raises(DataError, match="Run the workflow again"):
         list_doubts(project.tmp, 4, progress=False)
+
+
+def test_a_single_fragment_in_a_masked_region_leaves_nothing_to_doubt(project):
+    ones = np.ones((8, 8, 16), "uint8")
+    for key, values in {"fragments": ones, "boundaries": 0 * ones, "mask": ones * (np.arange(16) < 6)}.items():
+        project.put(key, values)
+    project.configure("global", block_shape=[8, 8, 8], roi_end=[8, 8, 8])
+    project.segment(skip_ws=True, **project.at(mask="mask"))
+    assert rows_of(list_doubts(project.tmp, 5, progress=False).file) == []
+    best = sweep(project.tmp, [0.5], Location(project.data, "fragments"), progress=False).best
+    assert (best.segments, best.error, best.scores["voxels"]) == (1, 0, 8 * 8 * 6)
