@@ -181,7 +181,7 @@ def test_a_single_fragment_in_a_masked_region_leaves_nothing_to_doubt(project):
     ones = np.ones((8, 8, 16), "uint8")
     for key, values in {"fragments": ones, "boundaries": 0 * ones, "mask": ones * (np.arange(16) < 6)}.items():
         project.put(key, values)
-    project.configure("global", block_shape=[8, 8, 8], roi_end=[8, 8, 8])
+    project.configure("global", block_shape=[8, 8, 8], roi_begin=[0, 0, 0], roi_end=[8, 8, 8])
     project.segment(skip_ws=True, **project.at(mask="mask"))
     assert rows_of(list_doubts(project.tmp, 5, progress=False).file) == []
     best = sweep(project.tmp, [0.5], Location(project.data, "fragments"), progress=False).best
