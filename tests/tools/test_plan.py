@@ -47,7 +47,7 @@ def block_stages(workflow):
 def empty_volume(project, shape, chunks, **settings):
     create_volume(Location(project.data, "large"), shape, np.uint8, chunks)
     project.configure("global", **settings)
-    return project.workflow(input_key="large")
+    return project.workflow(input_key="large", n_scales=0)
 
 
 def test_a_plan_touches_nothing_and_foretells_the_run_and_what_is_left_of_it(project):
@@ -71,7 +71,14 @@ def test_a_plan_touches_nothing_and_foretells_the_run_and_what_is_left_of_it(pro
 
 def test_the_command_plans_for_a_single_file_and_saves_configs_that_run_takes(project):
     project.configure("solve_global", time_limit=1, time_limit_solver=600, modules=["not/installed"])
-    command = ["plan", f"{project.data}/boundaries", str(project.root / "out.tif"), "--invert", "--json"]
+    command = [
+        "plan",
+        f"{project.data}/boundaries",
+        str(project.root / "out.tif"),
+        "--invert",
+        "--json",
+        "--n-scales=0",
+    ]
     saved = project.root / "saved"
     result = CliRunner().invoke(
         main, [*command, "--config-dir", str(project.config_dir), "--write-configs", str(saved)]
@@ -122,7 +129,7 @@ def test_a_fault_that_only_the_rehearsal_meets_is_reported(project, tissue):
     damaged = tissue.copy()
     damaged[::32] = np.nan
     project.put("boundaries", damaged)
-    assert "NaN" in blockseg.plan(project.workflow()).warnings[0]
+    assert "NaN" in blockseg.plan(project.workflow(n_scales=0)).warnings[0]
 
 
 def test_a_plan_refuses_what_a_run_would(project):
@@ -173,7 +180,7 @@ def test_every_run_warns_of_a_block_too_large_for_a_given_limit(project, limit, 
 def test_every_run_warns_if_outputs_and_scratch_fit_only_one_by_one(project, monkeypatch, free, warns):
     usage = shutil.disk_usage(project.root)._replace(free=free)
     monkeypatch.setattr(shutil, "disk_usage", lambda _path: usage)
-    assert ("Outputs and scratch" in warnings_of(project.workflow())) == warns
+    assert ("Outputs and scratch" in warnings_of(project.workflow(n_scales=0))) == warns
 
 
 @pytest.mark.parametrize("inverted", [False, True])
@@ -181,4 +188,4 @@ def test_the_inversion_warning_judges_only_what_is_inside_the_mask(project, tiss
     mask = np.indices(tissue.shape)[2] % 64 < 20
     project.put("mask", mask.astype(np.uint8))
     project.put("boundaries", np.where(mask == inverted, 1 - tissue, tissue))
-    assert ("looks inverted" in warnings_of(project.workflow(**project.at(mask="mask")))) == inverted
+    assert ("looks inverted" in warnings_of(project.workflow(n_scales=0, **project.at(mask="mask")))) == inverted
