@@ -80,7 +80,7 @@ def convert(size: float, unit: str | None, to: str | None) -> float:
 
 
 def _bare_axes(array: Array, claims: list[_Claim]) -> str:
-    """The usual order, unless names that are only partly understood contradict it."""
+    """The usual order, unless the shape or names that are only partly understood contradict it."""
     bare = BARE_AXES[len(array.shape)]
     for names in (claim.axes for claim in claims):
         if not isinstance(names, str | list | tuple) or len(names) != len(bare):
@@ -90,6 +90,11 @@ def _bare_axes(array: Array, claims: list[_Claim]) -> str:
                 f"{array.location} of shape {array.shape} names its axes {names}, which are not all of t, c, z, "
                 'y and x. Say which they are with --axes, or "axes" in global.config, as in "zyxc".'
             )
+    if "c" in bare and array.shape[-4] > array.shape[-1]:
+        raise DataError(
+            f"{array.location} does not name its axes, and its shape {array.shape} looks as if the channels came "
+            f'last. Give the order, {bare.replace("c", "")}c or {bare}, with --axes, or "axes" in global.config.'
+        )
     return bare
 
 

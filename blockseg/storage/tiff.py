@@ -26,11 +26,12 @@ class TiffArray(PagedArray):
     def __init__(self, location: Location, file: tifffile.TiffFile, number: int) -> None:
         images = _images(file)[number]
         series, first = images[0], images[0].keyframe
-        leading = [(len(images), "Q")] if len(images) > 1 else _leading_axes(series)
+        leading, page_axes = ([(len(images), "Q")], first.axes) if len(images) > 1 else _split_axes(series)
         super().__init__(location, tuple(side for side, _ in leading), first)
         self._pages = [page for series in images for page in _pages(series, location)]
         self._attrs = json.loads(first.tags.valueof(ATTRS_TAG, "{}")) if first.software == "blockseg" else {}
-        axes = _name_axes("".join(axis for _, axis in leading) + first.axes, location)
+        codes = "".join(axis for _, axis in leading) + page_axes
+        axes = None if codes.lstrip("Q") == "YX" else _name_axes(codes, location)
         self._header = {"axes": axes} | _calibration(file, first, number)
 
     @property
@@ -65,6 +66,17 @@ def _images(file: tifffile.TiffFile) -> list[list[Any]]:
     if len(found) > 1 and any(len(series) > 1 for series in found):
         raise DataError(f"The pages of {file.filehandle.path} are encoded in different ways. Export it again.")
     return [found]
+
+
+def _split_axes(series: Any) -> tuple[list[tuple[int, str]], str]:
+    """The axes that count the pages, and those of a page. tifffile makes pages of the last axes, whatever they are."""
+    page, axes = series.keyframe, list(zip(series.shape, series.axes.upper(), strict=True))
+    axes = [(side, axis) for side, axis in axes if side > 1 or axis in "YX"]
+    leading, within = axes[: -page.ndim], axes[-page.ndim :]
+    names = "".join(axis for _, axis in within)
+    if series.kind == "shaped" and names != page.axes and tuple(side for side, _ in within) == page.shape:
+        return leading, names
+    return _leading_axes(series), page.axes
 
 
 def _leading_axes(series: Any) -> list[tuple[int, str]]:

@@ -194,5 +194,5 @@ def test_a_model_never_replaces_a_file_of_images(project):
     with h5py.File(project.model, "w") as file:
         file["truth"] = TRUTH
     with pytest.raises(DataError, match="holds images"):
-        train(project, overwrite=True)
+        train(project, TRUTH, overwrite=True)
     assert h5py.is_hdf5(project.model)

@@ -325,3 +325,18 @@ def test_unknown_axis_names_must_agree_with_the_usual_order(tmp_path):
     with pytest.raises(DataError, match=r"plane.*--axes"):
         volume_at(tmp_path / "b.zarr")
     assert_holds(volume_at(tmp_path / "b.zarr", axes="xyz"), STACK)
+
+
+@pytest.mark.parametrize("axes", ["ZYXC", "CXYZ", "YXZC", "ZCYX"])
+@pytest.mark.parametrize("n_channels", [1, 2])
+def test_tiff_whose_pages_are_not_slices(tmp_path, axes, n_channels):
+    stored = DATA[:n_channels].transpose(["CZYX".index(axis) for axis in axes])
+    tifffile.imwrite(tmp_path / "a.tif", stored, metadata={"axes": axes})
+    assert_holds(volume_at(tmp_path / "a.tif"), DATA[:n_channels])
+
+
+def test_tiff_with_unnamed_channels_last_needs_its_axes(tmp_path):
+    tifffile.imwrite(tmp_path / "a.tif", DATA.transpose(1, 2, 3, 0))
+    with pytest.raises(DataError, match="channels came last"):
+        volume_at(tmp_path / "a.tif")
+    assert_holds(volume_at(tmp_path / "a.tif", axes="zyxc"), DATA)

@@ -112,7 +112,9 @@ def test_meaningless_voxel_size_is_unknown(tmp_path, resolution):
 
 def test_overrides(tmp_path):
     location = stored(tmp_path / "a.h5/x", DATA.transpose(1, 2, 3, 0), element_size_um=[3, 2, 1])
-    assert open_volume(location).n_channels == 7
+    with pytest.raises(DataError, match=r"channels came last.*zyxc or czyx"):
+        open_volume(location)
+    assert open_volume(location, axes="czyx").n_channels == 7
     volume = open_volume(location, axes="zyxc", voxel_size=(9, 8, 7), writable=True)
     assert volume.voxel_size == (9, 8, 7)
     assert_array_equal(volume.read_channels(ALL), DATA)
