@@ -51,9 +51,9 @@ def central_box(grid: Grid, blocks: np.ndarray) -> Box:
 
 
 def read_boundaries(run: FinishedRun, box: Box) -> np.ndarray:
-    """Return the map as the run understood it, as uint8."""
+    """Return the map as the run understood it, as uint8. A boundary in any of its channels counts."""
     stage, costs = run.map_stage, run.last(Costs)
-    values = stage.read_boundaries(box, mask=stage.inside(box))
+    values = stage.read_boundaries(box, "max", stage.inside(box))
     if costs and inverts(costs, costs.config) and not stage.inverts():
         values = 1 - values
     return np.rint(255 * values).astype(np.uint8)

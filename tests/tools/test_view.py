@@ -1,7 +1,9 @@
 """`blockseg view`, through its server on the loopback interface."""
 
+import io
 import socket
 import sys
+import zlib
 from urllib.parse import urlsplit
 from urllib.request import ProxyHandler, build_opener
 
@@ -27,13 +29,12 @@ def segmented(tmp_path_factory):
     return project
 
 
-def fetch(viewer, layer, dtype):
+def fetch(viewer, layer):
     """Return z 2:6, y 10:30, x 5:45."""
-    volume = viewer.state.layers[layer].source[0].url
-    key = viewer.volume_manager.get_volume_key(volume)
-    url = f"http://{urlsplit(viewer.get_viewer_url()).netloc}/neuroglancer/raw/{key}/1,1,1/5,10,2/45,30,6"
+    key = viewer.state.layers[layer].source[0].url.removeprefix("python://volume/")
+    url = f"http://{urlsplit(viewer.get_viewer_url()).netloc}/neuroglancer/npz/{key}/1,1,1/5,10,2/45,30,6"
     with build_opener(ProxyHandler({})).open(url, timeout=30) as response:
-        return np.frombuffer(response.read(), dtype).reshape(4, 20, 40)
+        return np.load(io.BytesIO(zlib.decompress(response.read()))).T
 
 
 def test_chunks_are_served_on_loopback_and_read_on_demand(segmented, monkeypatch):
@@ -41,9 +42,9 @@ def test_chunks_are_served_on_loopback_and_read_on_demand(segmented, monkeypatch
     monkeypatch.setattr(Volume, "read_channels", lambda self, *given: reads.append(given[0]) or read(self, *given))
     with serving(segmented.tmp) as viewer:
         assert urlsplit(viewer.get_viewer_url()).hostname == "127.0.0.1"
-        assert_array_equal(fetch(viewer, "segments", "uint64"), segmented.get("segments")[box])
-        assert_array_equal(fetch(viewer, "fragments", "uint64"), segmented.get("fragments")[box])
-        assert_array_equal(fetch(viewer, "boundaries", "uint8"), 255 - segmented.get("boundaries")[box])
+        assert_array_equal(fetch(viewer, "segments"), segmented.get("segments")[box])
+        assert_array_equal(fetch(viewer, "fragments"), segmented.get("fragments")[box])
+        assert_array_equal(fetch(viewer, "boundaries"), 255 - segmented.get("boundaries")[box])
     assert reads == [box] * 3
 
 
@@ -51,7 +52,7 @@ def test_raw_data_lies_under_the_segments(segmented):
     with serving(segmented.tmp, raw=Location(segmented.data, "boundaries")) as viewer:
         assert [layer.name for layer in viewer.state.layers if layer.visible] == ["raw", "segments"]
         expected = segmented.get("boundaries")[2:6, 10:30, 5:45]
-        assert np.corrcoef(fetch(viewer, "raw", "uint8").ravel(), expected.ravel())[0, 1] > 0.99
+        assert np.corrcoef(fetch(viewer, "raw").ravel(), expected.ravel())[0, 1] > 0.99
 
 
 def test_a_port_in_use_is_explained(segmented):
