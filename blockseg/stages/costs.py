@@ -33,6 +33,15 @@ NODE_LABEL_MODES = {
 _STRENGTH = 5
 
 
+def edge_weights(
+    counts: np.ndarray, z_share: np.ndarray, config: CostsConfig, described: Mapping[str, Any]
+) -> np.ndarray:
+    """Return what each edge's log odds are multiplied by to make its cost."""
+    areas = counts * (1 - (1 - (config.z_weight or described["z_weight"])) * z_share.astype(np.float64))
+    exponent = config.weighting_exponent if config.weight_edges and config.transform_to_costs else 0
+    return (areas / described["largest_count"]) ** exponent
+
+
 class EdgeStage(Stage):
     """A stage that writes a row for each edge of the features, shard by shard."""
 
@@ -109,11 +118,8 @@ class Costs(EdgeStage):
         if inverts(self, config) and not self.described["inverted"]:
             values = 1 - values
         if config.transform_to_costs:
-            values = probabilities_to_costs(values, config.beta)
-            if config.weight_edges:
-                z_weight = config.z_weight or self.described["z_weight"]
-                areas = features[:, -1] * (1 - (1 - z_weight) * self.features[unit]["z_share"].astype(np.float64))
-                values *= (areas / self.described["largest_count"]) ** config.weighting_exponent
+            weights = edge_weights(features[:, -1], self.features[unit]["z_share"], config, self.described)
+            values = probabilities_to_costs(values, config.beta) * weights
         write_table(self.store.file(unit), costs=values.astype(np.float32))
         return [values.min(initial=0), values.max(initial=0)]
 

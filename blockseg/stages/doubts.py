@@ -13,6 +13,7 @@ from blockseg.engine.products import Folder, Product
 from blockseg.kernels.doubts import SUMMED, branches, judge, most_doubtful, whole_contacts
 from blockseg.kernels.tallies import Columns
 from blockseg.stages.configs import CostsConfig
+from blockseg.stages.costs import edge_weights
 from blockseg.stages.extraction import FACES
 from blockseg.stages.id_outputs import TextFile
 from blockseg.stages.id_tables import IdTable, TableStage
@@ -86,12 +87,9 @@ class SortContacts(TallyShards):
         return _chosen(rows, np.argsort(rows["ids"], kind="stable"))
 
     def _weights(self, shard: int) -> np.ndarray:
-        """Return what each edge's log odds were multiplied by to make its cost."""
-        config, described, table = self.load(CostsConfig), self.problem.features.attrs, self.problem.features[shard]
-        z_weight = config.z_weight or described["z_weight"]
-        areas = table["features"][:, -1] * (1 - (1 - z_weight) * table["z_share"].astype(np.float64))
-        exponent = config.weighting_exponent if config.weight_edges and config.transform_to_costs else 0
-        return np.maximum((areas / described["largest_count"]) ** exponent, np.finfo(np.float32).tiny)
+        features, table = self.problem.features, self.problem.features[shard]
+        weights = edge_weights(table["features"][:, -1], table["z_share"], self.load(CostsConfig), features.attrs)
+        return np.maximum(weights, np.finfo(np.float32).tiny)
 
 
 class RankDoubts(TableStage):

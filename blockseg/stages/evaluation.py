@@ -23,14 +23,14 @@ from blockseg.storage.files import write_json
 from blockseg.storage.store import Store
 
 
-class _BothWays(TableStage):
+class BothWays(TableStage):
     @cached_property
     def sides(self) -> tuple[Tallies, Tallies]:
         """The overlaps sorted by true object, and by segment."""
         return Tallies(self.table.store.sibling("truth")), Tallies(self.table.store.sibling("segments"))
 
 
-class CompareBlocks(_BothWays, BlockOverlaps):
+class CompareBlocks(BothWays, BlockOverlaps):
     """The input is the segmentation, and `labels_path/labels_key` the ground truth."""
 
     ignore_label = luigi.BoolParameter(default=True, description="Leave out the voxels whose true label is 0.")
@@ -64,7 +64,7 @@ class CompareBlocks(_BothWays, BlockOverlaps):
             side.finish({block: result[place] for block, result in results.items()})
 
 
-class Measures(_BothWays):
+class Measures(BothWays):
     """Writes the scores to `output_path`. Even units are ranges of true objects, and odd ones of segments."""
 
     name = "measures"

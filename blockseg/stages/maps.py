@@ -160,7 +160,8 @@ class MapStage(MaskedStage):
         if count > 1 and not offsets and (begin, end) == (None, None):
             raise DataError(
                 f'{found}. Name the boundary channel with --channel, or "channel_begin" and "channel_end" in '
-                'global.config. For affinities, give --offsets, or "offsets" there.'
+                'global.config. For affinities, give --offsets, or "offsets" there. '
+                "If they are slices, give --axes zyx."
             )
         if (end or 0) > count or not self.boundary_channels():
             raise DataError(f"{found}, so it has no channels {begin or 0} to {end or count}, which count from 0.")

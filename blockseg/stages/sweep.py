@@ -11,7 +11,7 @@ from blockseg.engine.parameters import JsonParameter, KeyParameter
 from blockseg.engine.products import Folder, Product
 from blockseg.errors import DataError
 from blockseg.kernels.tallies import count_overlaps, join
-from blockseg.stages.evaluation import _BothWays
+from blockseg.stages.evaluation import BothWays
 from blockseg.stages.id_tables import Tallies, check_labels
 from blockseg.stages.overlaps import OVERLAP_COLUMNS, BlockOverlaps
 from blockseg.stages.solving import ProblemStage
@@ -87,7 +87,7 @@ class TruthOverlaps(BlockOverlaps):
         )
 
 
-class CompareSolution(_BothWays, ProblemStage):
+class CompareSolution(BothWays, ProblemStage):
     """Turns the overlaps of fragments, at `overlaps_key`, into those of segments, from which `Measures` goes on."""
 
     name = "compare_solution"
