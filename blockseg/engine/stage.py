@@ -240,13 +240,19 @@ class Stage(BlocksegTask):
         run_stage(self)
 
     @classmethod
-    def from_job_file(cls, spec: dict[str, Any], started: float) -> Self:
+    def from_description(cls, spec: dict[str, Any]) -> Self:
+        """Build the stage of a job file or receipt, with the configs that it had then."""
         parsers = dict(cls.get_params())
         arguments: dict[str, Any] = {
             name: text if text is None else parsers[name].parse(text) for name, text in spec["params"].items()
         }
         stage = cls(**arguments).fresh()
         vars(stage)["_job_configs"] = spec["configs"]
+        return stage
+
+    @classmethod
+    def from_job_file(cls, spec: dict[str, Any], started: float) -> Self:
+        stage = cls.from_description(spec)
         vars(stage)["_job"] = Job(Request(**spec["request"]), started, stage.run_folder.jobs(spec["key"]))
         if stage.input_identities != spec["inputs"]:
             raise BlocksegError(

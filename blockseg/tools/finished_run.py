@@ -166,8 +166,4 @@ def _makes_fragments(stage: SolveGlobal | WriteSegmentation) -> bool:
 def _rebuilt(receipt: dict[str, Any], folder: RunFolder) -> FinishedStage:
     require_format(receipt["format"], FORMAT, folder.path)
     kind = getattr(import_module(receipt["module"]), receipt["class"])
-    parsers = dict(kind.get_params())
-    arguments = {name: text if text is None else parsers[name].parse(text) for name, text in receipt["params"].items()}
-    stage = kind(**arguments).fresh()
-    vars(stage)["_job_configs"] = receipt["configs"]
-    return FinishedStage(stage, receipt)
+    return FinishedStage(kind.from_description(receipt), receipt)
