@@ -33,6 +33,11 @@ class MwsBlocks(BlockLabelsStage):
             TypeAdapter(Halo | None).validate_python(self.halo, strict=True)
         except ValidationError:
             raise ConfigError(f"halo must be None or three voxel counts (z, y, x), not {self.halo!r}.") from None
+        if self.global_config.channel_begin or self.global_config.channel_end:
+            raise ConfigError(
+                'The mutex watershed uses every channel. Leave out --channel, or "channel_begin" and "channel_end" '
+                "in global.config."
+            )
         super().check()
         lengths = [sum(map(abs, offset)) for offset in self.offsets]
         if 1 not in lengths or max(lengths) == 1:

@@ -27,6 +27,12 @@ def test_stitched_blocks_give_the_cells(project):
     assert same_partition(segment(project), TRUTH)
 
 
+def test_a_choice_of_channels_is_refused(project):
+    project.configure("global", channel_end=3)
+    with pytest.raises(BlocksegError, match="uses every channel"):
+        segment(project)
+
+
 def test_affinities_that_are_high_inside_with_halo_mask_and_strides(project):
     mask = np.ones(TRUTH.shape, "uint8")
     mask[8:] = mask[:, :5] = 0
