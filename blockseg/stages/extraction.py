@@ -18,6 +18,7 @@ from blockseg.stages.configs import CostsConfig, FeaturesConfig, SubGraphsConfig
 from blockseg.stages.maps import MapStage, MaskedStage
 from blockseg.storage import Location, Volume
 from blockseg.storage.blocks import Block, Box, box_within
+from blockseg.storage.id_ranges import ranges_from, sketch_ids
 from blockseg.storage.labels import read_labels
 from blockseg.storage.store import Store
 from blockseg.storage.tables import write_table
@@ -111,7 +112,7 @@ class ExtractGraph(MaskedStage):
         columns = self.describe(regions.contacts(ranks, FACES, core), View(block, box, ranks, mask))
         write_table(self.store.file(block.id), ids=ids, moments=moments, edges=columns.pop("edges") - 1, **columns)
         is_flat = not any(lower[lower == upper].any() for lower, upper in itertools.pairwise(ranks))
-        return [ids[0], ids[-1], is_flat, *ids[block.id * 7919 % IDS_PER_SAMPLE :: IDS_PER_SAMPLE]]
+        return [is_flat, *sketch_ids(ids, block.id, IDS_PER_SAMPLE)]
 
     def _with_context(self, block: Block) -> Box:
         """Pad the block as far as the offsets reach, except towards blocks that are not selected."""
@@ -123,15 +124,9 @@ class ExtractGraph(MaskedStage):
 
     def finish(self, results: dict[int, Any]) -> dict[str, Any]:
         filled = {block: result for block, result in results.items() if result}
-        samples = np.sort(np.fromiter((sample for result in filled.values() for sample in result[3:]), np.uint64))
-        write_table(
-            self.store.file("index"),
-            blocks=np.fromiter(filled, np.int64),
-            lowest=np.array([result[0] for result in filled.values()], np.uint64),
-            highest=np.array([result[1] for result in filled.values()], np.uint64),
-            first_ids=np.unique(np.r_[np.zeros(1, np.uint64), samples[_SAMPLES_PER_RANGE::_SAMPLES_PER_RANGE]]),
-        )
-        is_flat = all(result[2] for result in filled.values())  # no fragment goes on in the next slice
+        ranges = ranges_from([result[1:] for result in filled.values()], _SAMPLES_PER_RANGE)
+        write_table(self.store.file("index"), blocks=np.fromiter(filled, np.int64), **ranges)
+        is_flat = all(result[0] for result in filled.values())  # no fragment goes on in the next slice
         self.store.update_attrs({"shape": self.grid.shape, "block_shape": self.grid.block_shape, "flat": is_flat})
         return {}
 

@@ -19,6 +19,7 @@ from blockseg.kernels.tallies import Columns
 from blockseg.stages.maps import MaskedStage
 from blockseg.storage import Location
 from blockseg.storage.blocks import Block
+from blockseg.storage.id_ranges import ranges_from, sketch_ids
 from blockseg.storage.labels import read_labels
 from blockseg.storage.store import Store, runs
 from blockseg.storage.tables import write_table
@@ -36,18 +37,12 @@ class Tallies:
         """Return what `finish` needs of the unit."""
         write_table(self.store.file(unit), **rows)
         ids = rows["ids"]
-        return [ids[0], ids[-1], *ids[unit * 7919 % ROWS_PER_SAMPLE :: ROWS_PER_SAMPLE]] if len(ids) else []
+        return sketch_ids(ids, unit, ROWS_PER_SAMPLE) if len(ids) else []
 
     def finish(self, results: dict[int, Any]) -> None:
         filled = {unit: result for unit, result in results.items() if result} or {min(results): [0, 0]}
-        samples = np.sort(np.fromiter((sample for result in filled.values() for sample in result[2:]), np.uint64))
-        write_table(
-            self.store.file("index"),
-            units=np.fromiter(filled, np.int64),
-            lowest=np.array([result[0] for result in filled.values()], np.uint64),
-            highest=np.array([result[1] for result in filled.values()], np.uint64),
-            first_ids=np.unique(np.r_[np.zeros(1, np.uint64), samples[SAMPLES_PER_RANGE::SAMPLES_PER_RANGE]]),
-        )
+        ranges = ranges_from(filled.values(), SAMPLES_PER_RANGE)
+        write_table(self.store.file("index"), units=np.fromiter(filled, np.int64), **ranges)
 
     @cached_property
     def first_ids(self) -> np.ndarray:
