@@ -111,9 +111,12 @@ class BlockStage(Stage):
     def memory(self) -> float:
         return self.block_memory()
 
-    def block_memory(self, halo: Sequence[int] = (0, 0, 0)) -> float:
+    def padded_voxels(self, halo: Sequence[int]) -> int:
         sides = zip(self.grid.block_shape, halo, self.grid.shape, strict=True)
-        voxels = math.prod(min(side + 2 * extra, size) for side, extra, size in sides)
+        return math.prod(min(side + 2 * extra, size) for side, extra, size in sides)
+
+    def block_memory(self, halo: Sequence[int] = (0, 0, 0)) -> float:
+        voxels = self.padded_voxels(halo)
         if voxels > MAX_BLOCK_VOXELS:
             raise self._bad_setting(
                 f"a block with its halo of {tuple(halo)} is past the limit of {MAX_BLOCK_VOXELS:,} voxels"

@@ -1,10 +1,19 @@
-"""The mutex watershed of one block."""
+"""The mutex watershed of one block (Wolf et al., 2018).
+
+Edges are taken strongest first. An attractive one joins two clusters unless they exclude each other, and a repulsive
+one makes them do so. A hash set of pairs of roots answers that in one probe. Each root also lists whom it excludes, so
+that a join renames only the pairs of the root with the shorter list.
+"""
 
 import math
 from collections.abc import Sequence
 
 import numpy as np
-from bioimage_cpp import segmentation
+
+from blockseg.kernels.jit import helper, kernel
+
+_FIRST_SLOTS = 2**16
+_PARENT, _HEAD, _LENGTH = range(3)
 
 
 def mutex_watershed(
@@ -14,14 +23,155 @@ def mutex_watershed(
     strides: Sequence[int],
     random: np.random.Generator | None = None,
 ) -> np.ndarray:
-    """Label the voxels from 1. `boundaries`, which is overwritten, has a channel per offset, the short ones first.
+    """Label the voxels from 1. `boundaries` has a channel of values from 0 for each offset, the short ones first.
 
-    Offsets to a face neighbour attract, and the others repel, at every `strides` voxels or as often at `random`.
+    Offsets to a face neighbour attract, and the others repel, at every `strides` voxels or as often at `random`. Of
+    equally strong edges, those of an earlier channel come first. Links have 32 bits, so there may be 2^30 values.
     """
-    n_short = np.count_nonzero(np.abs(offsets).sum(axis=1) == 1)
-    np.subtract(1, boundaries[:n_short], out=boundaries[:n_short])
-    if random:
-        # The library's own choice cannot be seeded. An edge that comes after all others decides nothing.
-        for channel in boundaries[n_short:]:
-            channel[random.random(channel.shape, np.float32) * math.prod(strides) >= 1] = -1
-    return segmentation.mutex_watershed(boundaries, offsets, n_short, strides=None if random else strides, mask=mask)
+    shape = boundaries.shape[1:]
+    inside = np.ones(shape, bool) if mask is None else np.ascontiguousarray(mask)
+    sampled = np.zeros(shape, bool)
+    sampled[tuple(slice(None, None, stride) for stride in strides)] = True
+    shifts = np.array(offsets, np.int64)
+    n_short = int(np.count_nonzero(np.abs(shifts).sum(axis=1) == 1))
+    edges, ends = np.empty(boundaries.size, np.uint64), [0]  # pages that are never reached cost nothing
+    for channel, (values, shift) in enumerate(zip(boundaries, shifts, strict=True)):
+        if channel < n_short:
+            values, starts = np.maximum(1 - values, 0), inside
+        else:
+            starts = inside & (random.random(shape, np.float32) * math.prod(strides) < 1 if random else sampled)
+        bits = np.ascontiguousarray(values, np.float32).view(np.uint32)
+        ends.append(_list_edges(bits, starts, inside, shift, channel * inside.size, edges, ends[-1]))
+    edges = edges[: ends[-1]]
+    edges.sort()
+    steps = shifts @ [shape[1] * shape[2], shape[2], 1]
+    labels = _cluster(edges, steps, n_short, inside.size, ends[-1] - ends[n_short]).reshape(shape)
+    labels *= inside
+    return labels
+
+
+@kernel("i8(u4[:, :, ::1], b1[:, :, ::1], b1[:, :, ::1], i8[::1], i8, u8[::1], i8)")
+def _list_edges(
+    bits: np.ndarray, starts: np.ndarray, inside: np.ndarray, shift: np.ndarray, first: int, out: np.ndarray, count: int
+) -> int:
+    """Append each edge as its strength, reversed, above its number. Floats from 0 sort as their bits do."""
+    depth, height, width = bits.shape
+    for z in range(max(0, -shift[0]), min(depth, depth - shift[0])):
+        for y in range(max(0, -shift[1]), min(height, height - shift[1])):
+            for x in range(max(0, -shift[2]), min(width, width - shift[2])):
+                if starts[z, y, x] and inside[z + shift[0], y + shift[1], x + shift[2]]:
+                    weakness = 0x7FFFFFFF - (np.int64(bits[z, y, x]) & 0x7FFFFFFF)
+                    out[count] = (weakness << 32) | (first + (z * height + y) * width + x)
+                    count += 1
+    return count
+
+
+@helper
+def _root(nodes: np.ndarray, node: int) -> np.int64:
+    here = np.uint32(node)  # unsigned, which spares the test for an index from the end
+    while nodes[here, _PARENT] != here:
+        nodes[here, _PARENT] = nodes[np.uint32(nodes[here, _PARENT]), _PARENT]
+        here = np.uint32(nodes[here, _PARENT])
+    return np.int64(here)
+
+
+@helper
+def _pair(one: int, other: int) -> int:
+    return (min(one, other) << 32) | max(one, other)
+
+
+@helper
+def _home(pairs: np.ndarray, pair: int) -> int:
+    return ((pair * 0x1E3779B97F4A7C15) >> 32) & (len(pairs) - 1)
+
+
+@helper
+def _slot(pairs: np.ndarray, pair: int) -> int:
+    """Return where the pair is in the hash set, or the empty slot in which it belongs."""
+    slot = _home(pairs, pair)
+    while pairs[slot] and pairs[slot] != pair:
+        slot = (slot + 1) & (len(pairs) - 1)
+    return slot
+
+
+@helper
+def _add(pairs: np.ndarray, pair: int) -> bool:
+    """Put the pair into the set, and say whether it is new there."""
+    slot = _slot(pairs, pair)
+    is_new = pairs[slot] == 0
+    pairs[slot] = pair
+    return is_new
+
+
+@helper
+def _vacate(pairs: np.ndarray, gap: int) -> None:
+    """Empty a slot, and move up the pairs that could then no longer be found."""
+    wrap = len(pairs) - 1
+    slot = (gap + 1) & wrap
+    while pairs[slot]:
+        if (slot - _home(pairs, pairs[slot])) & wrap >= (slot - gap) & wrap:
+            pairs[gap], gap = pairs[slot], slot
+        slot = (slot + 1) & wrap
+    pairs[gap] = 0
+
+
+@helper
+def _enlist(nodes: np.ndarray, lists: np.ndarray, root: int, entry: int, excluded: int) -> None:
+    lists[entry, 0], lists[entry, 1] = excluded, nodes[root, _HEAD]
+    nodes[root, _HEAD] = entry
+    nodes[root, _LENGTH] += 1
+
+
+@helper
+def _join(nodes: np.ndarray, lists: np.ndarray, pairs: np.ndarray, kept: int, gone: int) -> int:
+    """Make two clusters one, and return the number of pairs that have become doubles."""
+    entry, doubles = nodes[gone, _HEAD], 0
+    while entry >= 0:
+        excluded, following = _root(nodes, lists[entry, 0]), lists[entry, 1]
+        slot = _slot(pairs, _pair(gone, excluded))
+        if pairs[slot]:
+            _vacate(pairs, slot)
+            if _add(pairs, _pair(kept, excluded)):
+                _enlist(nodes, lists, kept, entry, excluded)
+            else:
+                doubles += 1
+        entry = following
+    nodes[gone, _PARENT] = kept
+    return doubles
+
+
+@kernel("u4[::1](u8[::1], i8[::1], i8, i8, i8)")
+def _cluster(edges: np.ndarray, steps: np.ndarray, n_short: int, n_voxels: int, n_long: int) -> np.ndarray:
+    nodes, lists = np.empty((n_voxels, 3), np.int32), np.empty((2 * n_long, 2), np.int32)
+    for node in range(n_voxels):
+        nodes[node, _PARENT], nodes[node, _HEAD], nodes[node, _LENGTH] = node, -1, 0
+    pairs, n_pairs, n_entries, done = np.zeros(_FIRST_SLOTS, np.int64), 0, 0, 0
+    while done < len(edges):
+        while done < len(edges) and 2 * n_pairs < len(pairs):
+            number = np.uint32(edges[done])
+            channel = np.int64(number // np.uint32(n_voxels))
+            voxel = number - channel * n_voxels
+            one, other = _root(nodes, voxel), _root(nodes, voxel + steps[channel])
+            done += 1
+            if one == other:
+                continue
+            if channel < n_short:
+                if (nodes[one, _LENGTH], other) < (nodes[other, _LENGTH], one):
+                    one, other = other, one
+                if not nodes[other, _LENGTH]:
+                    nodes[other, _PARENT] = one
+                elif not pairs[_slot(pairs, _pair(one, other))]:
+                    n_pairs -= _join(nodes, lists, pairs, one, other)
+            elif _add(pairs, _pair(one, other)):
+                _enlist(nodes, lists, one, n_entries, other)
+                _enlist(nodes, lists, other, n_entries + 1, one)
+                n_pairs, n_entries = n_pairs + 1, n_entries + 2
+        if done < len(edges):
+            crowded, pairs = pairs, np.zeros(2 * len(pairs), np.int64)
+            for pair in crowded:
+                if pair:
+                    _add(pairs, pair)
+    labels = np.empty(n_voxels, np.uint32)
+    for node in range(n_voxels):
+        labels[node] = _root(nodes, node) + 1
+    return labels

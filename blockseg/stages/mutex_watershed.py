@@ -1,5 +1,7 @@
 """The mutex watershed, block by block."""
 
+import math
+
 import numpy as np
 from pydantic import TypeAdapter, ValidationError
 
@@ -10,19 +12,21 @@ from blockseg.stages.method_configs import MwsConfig
 from blockseg.stages.watershed import BlockLabelsStage
 from blockseg.storage.blocks import Block, box_within
 
-_BYTES_PER_VOXEL, _BYTES_PER_EDGE = 90, 22
+_BYTES_PER_VOXEL, _BYTES_PER_VALUE, _BYTES_PER_LONG_EDGE = 40, 12, 20
+_MAX_VALUES = 2**30
 
 
 class MwsBlocks(BlockLabelsStage):
     name = "mws_blocks"
     config_classes = (MwsConfig,)
-    kernels = ("basins",)
+    kernels = ("basins", "mutex_watershed")
 
     halo = JsonParameter(default=None)
 
     @property
     def bytes_per_voxel(self) -> float:  # type: ignore[override]
-        return _BYTES_PER_VOXEL + _BYTES_PER_EDGE * len(self.offsets)
+        long_edges = sum(sum(map(abs, offset)) > 1 for offset in self.offsets) / math.prod(self.config.strides)
+        return _BYTES_PER_VOXEL + _BYTES_PER_VALUE * len(self.offsets) + _BYTES_PER_LONG_EDGE * long_edges
 
     @property
     def offsets(self) -> list[tuple[int, int, int]]:
@@ -44,6 +48,10 @@ class MwsBlocks(BlockLabelsStage):
             raise ConfigError(
                 "The mutex watershed needs offsets to face neighbours, which attract, and longer ones, which repel. "
                 f"The offsets {self.offsets} lack one kind; without long ones, use the multicut."
+            )
+        if (values := self.padded_voxels(self.halo or (0, 0, 0)) * len(self.offsets)) > _MAX_VALUES:
+            raise self._bad_setting(
+                f"a block of block_shape has {values:,} affinities with its halo, past the limit of {_MAX_VALUES:,}"
             )
 
     def memory(self) -> float:

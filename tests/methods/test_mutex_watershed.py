@@ -2,7 +2,9 @@ import numpy as np
 import pytest
 
 import blockseg
+from blockseg import storage
 from blockseg.errors import BlocksegError
+from blockseg.storage import Location
 from tests.methods.cells import affinities_of, cells
 from tests.support import same_partition
 
@@ -65,3 +67,11 @@ def test_bad_arguments_are_refused_before_any_job(project, options, message):
     with pytest.raises(BlocksegError, match=message):
         segment(project, **options)
     assert not project.submitted_jobs()
+
+
+def test_blocks_with_too_many_affinities_are_refused(project):
+    storage.create_array(Location(project.data, "huge"), (6, 600, 600, 600), "uint8", (1, 8, 160, 160))
+    project.configure("global", block_shape=[600, 600, 600])
+    places = project.at(input="huge", output="segments")
+    with pytest.raises(BlocksegError, match="1,296,000,000 affinities"):
+        blockseg.run(blockseg.MwsWorkflow(**project.common, **places, offsets=OFFSETS), progress=False)
