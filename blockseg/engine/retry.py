@@ -8,7 +8,7 @@ from blockseg.targets.base import Cause, Request
 
 _GROWING_KEY = {Cause.OUT_OF_MEMORY: "mem_limit", Cause.TIME_LIMIT: "time_limit"}
 _HOPELESS = (Cause.CANCELLED, Cause.DISK_FULL, Cause.CANNOT_START)
-_NOT_THE_JOBS_FAULT = (Cause.PREEMPTED, Cause.NODE_FAILURE)
+_NOT_THE_JOBS_FAULT = (Cause.PREEMPTED, Cause.NODE_FAILURE, Cause.NETWORK)
 
 
 @dataclass(frozen=True)

@@ -70,7 +70,8 @@ class TrackedJob:
         first = (starved or reports)[0]
         cause = Cause.OUT_OF_MEMORY if starved else Cause(first["cause"])
         units = sorted(report["unit"] for report in reports if report["unit"] is not None)
-        return Failure(cause, first["message"], first["traceback"], units, not first["traceback"], self.progressed)
+        final = not first["traceback"] and cause is not Cause.NETWORK
+        return Failure(cause, first["message"], first["traceback"], units, final, self.progressed)
 
     def silent_failure(self, target: Target, batch: Batch) -> Failure:
         """Explain the death of a job that left no receipt, from the scheduler's words and the end of its logs."""

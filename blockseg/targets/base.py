@@ -55,6 +55,7 @@ class Cause(StrEnum):
     TIME_LIMIT = "time limit"
     PREEMPTED = "preempted"
     NODE_FAILURE = "node failure"
+    NETWORK = "network failure"
     CANCELLED = "cancelled"
     DISK_FULL = "disk full"
     PYTHON_ERROR = "Python error"
