@@ -2,7 +2,7 @@
 
 from blockseg.storage.array import Array
 from blockseg.storage.datasets import create_array, exists, has_one_writer, open_array, remove
-from blockseg.storage.destinations import check_destination, publish
+from blockseg.storage.destinations import check_destination, check_not_a_slice, publish
 from blockseg.storage.location import Location
 from blockseg.storage.volume import Volume, create_volume, open_volume
 
@@ -11,6 +11,7 @@ __all__ = [
     "Location",
     "Volume",
     "check_destination",
+    "check_not_a_slice",
     "create_array",
     "create_volume",
     "exists",

@@ -65,6 +65,9 @@ class Array(ABC):
         """False for a dataset that was created but never written."""
         return True
 
+    def check(self) -> None:
+        """Raise for faults that show only when every file is opened, which is too slow for each job to do."""
+
     def identity(self) -> str:
         """A hash of the layout and of a spread sample of the stored bytes; of all of them in a small array."""
         digest = hashlib.sha256(repr((self.shape, self.chunks, self.dtype.name)).encode())

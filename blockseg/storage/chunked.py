@@ -41,6 +41,10 @@ class FolderArray(Array):
     @abstractmethod
     def _encode(self, chunk: np.ndarray) -> bytes: ...
 
+    def _names_to_try(self, index: Index) -> list[str]:
+        """The names under which a chunk may be stored."""
+        return [self.chunk_name(index)]
+
     def chunk_names(self) -> Iterator[str]:
         """The chunks that exist."""
         return filter(CHUNK_NAME.fullmatch, self.node.files())
@@ -63,10 +67,11 @@ class FolderArray(Array):
             content = self.node.sample(name, whole=self.is_small)
             return b"" if content is None else name.encode() + content
 
-        samples = self._each(sample, ((self.chunk_name(index),) for index in spread_indices(self.grid, count)))
+        names = (name for index in spread_indices(self.grid, count) for name in self._names_to_try(index))
+        samples = self._each(sample, zip(names))
         # Listing a full volume is slow, and probing a nearly empty one finds nothing.
         if math.prod(self.grid) > count and sum(map(bool, samples)) < count // 8:
-            samples += self._each(sample, ((name,) for name in spread(sorted(self.chunk_names()), count)))
+            samples += self._each(sample, zip(spread(sorted(self.chunk_names()), count)))
         yield from samples
 
     def _write(self, box: Box, data: np.ndarray) -> None:
@@ -98,9 +103,10 @@ class CodedArray(FolderArray):
     def read_chunk(self, index: Index) -> np.ndarray | None:
         """The part of a chunk that lies inside the array, in the stored byte order. None if it is absent."""
         self._check_chunk_size()
-        name = self.chunk_name(index)
-        content = self.node.read(name)
-        if content is None:
+        for name in self._names_to_try(index):
+            if (content := self.node.read(name)) is not None:
+                break
+        else:
             return None
         shape = box_shape(self.chunk_box(index))
         try:

@@ -2,7 +2,7 @@
 
 import importlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
 
@@ -27,7 +27,7 @@ def format_of(location: Location) -> str:
     path = Path(location.path)
     if path.is_dir():
         is_container = location.suffix in FOLDER_FORMATS or any((path / name).exists() for name in METADATA_FILES)
-        return "slices" if not is_container and not location.key and slice_files(path) else "folders"
+        return "slices" if not is_container and not location.key and any(slice_files(path)) else "folders"
     if location.suffix in FILE_FORMATS:
         return FILE_FORMATS[location.suffix]
     if path.exists():
@@ -39,9 +39,8 @@ def format_of(location: Location) -> str:
     return "folders"
 
 
-def slice_files(folder: Path) -> list[Path]:
-    visible = folder.glob("[!.]*")
-    return [path for path in visible if FILE_FORMATS.get(path.suffix.lower()) == "tiff"]
+def slice_files(folder: Path) -> Iterator[Path]:
+    return (path for path in folder.glob("[!.]*") if FILE_FORMATS.get(path.suffix.lower()) == "tiff")
 
 
 def handler(location: Location) -> ModuleType:

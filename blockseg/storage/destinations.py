@@ -46,6 +46,15 @@ def check_destination(location: Location, shape: Sequence[int], dtype: DTypeLike
         raise DataError(f"Cannot write {location}: the file is read-only. Choose another place.")
 
 
+def check_not_a_slice(destination: Location, source: Location) -> None:
+    """Refuse a TIFF file in a folder that is read as slices, of which it would replace or become one."""
+    if format_of(destination) != "tiff" or format_of(source) != "slices":
+        return
+    file = Path(destination.path)
+    if Path(source.path).resolve() in (file.parent.resolve(), file.resolve().parent):
+        raise DataError(f"{destination} would be one of the slices of the input {source}. Write it to another folder.")
+
+
 def _check_tiff(location: Location, shape: Sequence[int], dtype: np.dtype) -> None:
     if location.key:
         raise DataError(f"A TIFF file takes no key, so {location} cannot be written. Write to {location.path}.")

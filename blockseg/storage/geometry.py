@@ -49,6 +49,8 @@ def read_geometry(array: Array, axes: str | None = None) -> Geometry:
         )
     try:
         claims = list(_claims(array))
+    except DataError:
+        raise
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise DataError(f"The axes or scales in the metadata of {array.location} are malformed ({error!r}).") from error
     candidates = [axes, *(claim.axes for claim in claims)]

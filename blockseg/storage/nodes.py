@@ -7,6 +7,7 @@ import shutil
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,16 @@ from blockseg.storage.array import sample_file
 from blockseg.storage.location import Location
 
 DRAFT_SUFFIX = ".__lock"  # as in tensorstore, so that one rule covers what either leaves when it is killed
+OUTAGE_STATUSES = ("ABORTED", "UNAVAILABLE", "DEADLINE_EXCEEDED")  # tensorstore aborts when its retries are used up
+ADVICE = {
+    "NOT_FOUND": "Check that the bucket exists.",
+    "PERMISSION_DENIED": "The server refused the credentials; check them and their rights.",
+    "UNAUTHENTICATED": "The server refused the credentials; check them and their rights.",
+}
+
+
+class Outage(DataError, ConnectionError):
+    """A server did not answer, which may pass."""
 
 
 class Node(ABC):
@@ -130,9 +141,19 @@ class LocalNode(Node):
         return {"driver": "file", "path": f"{self.folder}/"}
 
 
-def brief(error: Exception) -> str:
-    """A tensorstore error without its payloads, which hold source lines, the spec and the server's reply."""
-    return re.split(r" \[[\w. ]+='", str(error))[0]
+@contextmanager
+def explained(action: str, location: Location) -> Iterator[None]:
+    """Turn tensorstore's errors into ours, without their payloads: source lines, the spec and the server's reply."""
+    try:
+        yield
+    except ValueError as error:
+        reason = re.split(r" \[[\w. ]+='", str(error))[0]
+        status, message = reason.partition(":")[0], f"Cannot {action} {location}: {reason}."
+        if not location.is_remote:
+            raise DataError(message) from None
+        if status in OUTAGE_STATUSES:
+            raise Outage(f"{message} Check the address, the server and the network.") from None
+        raise DataError(f"{message} {ADVICE.get(status, 'Check the address and the dataset.')}") from None
 
 
 def open_node(location: Location) -> Node:

@@ -5,7 +5,6 @@ import json
 import os
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
@@ -14,14 +13,9 @@ import tensorstore
 from blockseg.errors import DataError
 from blockseg.storage.array import WINDOW_BYTES
 from blockseg.storage.location import METADATA_FILES, Location
-from blockseg.storage.nodes import DRAFT_SUFFIX, Node, brief
+from blockseg.storage.nodes import DRAFT_SUFFIX, Node, Outage, explained
 
 RETRIES = {"max_retries": 7, "initial_delay": "0.25s", "max_delay": "16s"}  # about half a minute in all
-ADVICE = {
-    "NOT_FOUND": "Check that the bucket exists.",
-    "PERMISSION_DENIED": "The server refused the credentials; check them and their rights.",
-    "UNAUTHENTICATED": "The server refused the credentials; check them and their rights.",
-}
 
 
 class RemoteNode(Node):
@@ -35,28 +29,30 @@ class RemoteNode(Node):
         else:
             self._prefix = f"{unquote(url.path)}/{location.key}".strip("/") + "/"
         self._spec = _server_spec(url.scheme, url.netloc)
-        with self._explained("open"):
+        with explained("open", location):
             self._files = _connect(json.dumps(self._spec)) / self._prefix
 
     def read(self, name: str, part: slice | None = None) -> bytes | None:
-        with self._explained("read", name):
+        with explained("read", self.location.child(name)):
             result = self._files.read(name, byte_range=part).result()
         return result.value if result.state == "value" else None
 
     def write(self, name: str, content: bytes | None) -> None:
-        with self._explained("write", name):
+        with explained("write", self.location.child(name)):
             self._files.write(name, content).result()
 
     def sample(self, name: str, *, whole: bool) -> bytes | None:
         if not whole:
             try:
                 return self.read(name, slice(-WINDOW_BYTES, None))
+            except Outage:
+                raise
             except DataError:  # a shorter file, or a server without range requests
                 pass
         return self.read(name)
 
     def files(self) -> Iterator[str]:
-        with self._explained("list"):
+        with explained("list", self.location):
             names = self._files.list().result() if self._can_list else []
         return (name.decode() for name in names if not name.endswith(b"/"))
 
@@ -64,7 +60,7 @@ class RemoteNode(Node):
         return sorted({name.partition("/")[0] for name in self.files() if "/" in name})
 
     def clear(self) -> None:
-        with self._explained("remove"):
+        with explained("remove", self.location):
             self._files.delete_range(tensorstore.KvStore.KeyRange("0", ":")).result()  # names that start with a digit
             self._files.delete_range(tensorstore.KvStore.KeyRange("c", "d")).result()
         for name in sorted(self.files(), key=lambda name: name in METADATA_FILES):
@@ -77,14 +73,6 @@ class RemoteNode(Node):
 
     def tensorstore_spec(self) -> dict[str, Any]:
         return self._spec | {"path": self._prefix}
-
-    @contextmanager
-    def _explained(self, action: str, name: str = "") -> Iterator[None]:
-        try:
-            yield
-        except ValueError as error:
-            advice = ADVICE.get(str(error).partition(":")[0], "Check the address and the network.")
-            raise DataError(f"Cannot {action} {self.location.child(name)}: {brief(error)}. {advice}") from None
 
 
 def _server_spec(scheme: str, host: str) -> dict[str, Any]:

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import tifffile
+
 from blockseg.errors import DataError
 from blockseg.storage.array import SAMPLED_CHUNKS, sample_file, spread
 from blockseg.storage.datasets import slice_files
@@ -22,23 +24,26 @@ class SliceArray(PagedArray):
         if len(self._files) > MAX_SLICES:
             raise DataError(f"{location} has {len(self._files):,} slices; the limit is {MAX_SLICES:,}.")
         _check_numbering(self._files)
-        first = self._page(0).format
-        super().__init__(location, (len(self._files),), first)
-        self._axes = "z" + first.axes.lower().replace("s", "c")
-        expected = f"{first.dtype} {first.shape}"
-        for path in self._files:
-            status = path.stat()
-            if (found := _describe(path, status.st_size, status.st_ctime_ns)) != expected:
-                raise DataError(
-                    f"{path} is {found}, but {self._files[0].name} is {expected}. All slices must be alike."
-                )
+        self._first = _only_page(self._files[0]).format
+        super().__init__(location, (len(self._files),), self._first)
 
     @property
     def header(self) -> dict[str, Any]:
-        return {"axes": self._axes}
+        return {"axes": "z" + self._first.axes.lower().replace("s", "c")}
+
+    def check(self) -> None:
+        for path in self._files:
+            status = path.stat() if path.exists() else None
+            self._check_alike(path, _remembered_form(path, status and (status.st_size, status.st_ctime_ns)))
 
     def _page(self, number: int) -> Page:
-        return _only_page(self._files[number])
+        page = _only_page(self._files[number])
+        self._check_alike(self._files[number], _form(page.format))
+        return page
+
+    def _check_alike(self, path: Path, form: str) -> None:
+        if form != (expected := _form(self._first)):
+            raise DataError(f"{path} is {form}, but {self._files[0].name} is {expected}. All slices must be alike.")
 
     def _sample(self) -> Iterator[bytes]:
         for path in self._files if self.is_small else spread(self._files, SAMPLED_CHUNKS):
@@ -54,10 +59,14 @@ def _only_page(path: Path) -> Page:
         return Page.of(file.pages[0])
 
 
-@functools.lru_cache(MAX_SLICES)
-def _describe(path: Path, *version: int) -> str:
-    page = _only_page(path).format
+def _form(page: tifffile.TiffPage) -> str:
     return f"{page.dtype} {page.shape}"
+
+
+@functools.lru_cache(MAX_SLICES)
+def _remembered_form(path: Path, version: object) -> str:
+    """Each stage of a run checks its inputs, and most have the same ones."""
+    return _form(_only_page(path).format)
 
 
 def _natural_order(path: Path) -> list[Any]:

@@ -1,12 +1,11 @@
 """Zarr 2 arrays."""
 
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from blockseg.storage.array import SAMPLED_CHUNKS, Index, spread
+from blockseg.storage.array import Index
 from blockseg.storage.chunked import CodedArray
 from blockseg.storage.codecs import get_codec
 from blockseg.storage.nodes import Node
@@ -46,15 +45,15 @@ class Zarr2Array(CodedArray):
     @cached_property
     def _separator(self) -> str:
         """zarr-python before 2.8 nested chunks in folders without saying so. They would all seem absent."""
-        if stated := self.layout.get("dimension_separator"):
-            return stated
-        if self.location.is_remote or not self.shape:
-            return "."
-        folder = Path(str(self.location))
-        return "/" if any((folder / str(row)).is_dir() for row in spread(range(self.grid[0]), SAMPLED_CHUNKS)) else "."
+        return self.layout.get("dimension_separator") or ("/" if "/" in next(self.chunk_names(), "") else ".")
 
     def chunk_name(self, index: Index) -> str:
         return self._separator.join(map(str, index))
+
+    def _names_to_try(self, index: Index) -> list[str]:
+        if self.location.is_remote and not self.layout.get("dimension_separator"):  # listing is slow, or impossible
+            return [separator.join(map(str, index)) for separator in "./"]
+        return super()._names_to_try(index)
 
     def _decode(self, content: bytes) -> np.ndarray:
         for codec in reversed(self._codecs):

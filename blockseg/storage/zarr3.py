@@ -1,15 +1,12 @@
 """Zarr 3 arrays, sharded or not, through tensorstore."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
-from blockseg.errors import DataError
 from blockseg.storage.array import Box, Index
 from blockseg.storage.chunked import FolderArray
-from blockseg.storage.nodes import Node, brief
+from blockseg.storage.nodes import Node, explained
 
 CONTEXT = {"data_copy_concurrency": {"limit": 1}, "file_io_concurrency": {"limit": 1}}
 
@@ -17,9 +14,8 @@ CONTEXT = {"data_copy_concurrency": {"limit": 1}, "file_io_concurrency": {"limit
 class Zarr3Array(FolderArray):
     def __init__(self, node: Node, metadata: dict[str, Any]) -> None:
         self.node = node
-        self.location = node.location
         self.layout = {key: value for key, value in metadata.items() if key != "attributes"}
-        with self._explained("open"):
+        with explained("open", node.location):
             self._array = self._open(node.tensorstore_spec(), metadata["shape"])
         chunks = metadata["chunk_grid"]["configuration"]["chunk_shape"]
         super().__init__(node.location, metadata["shape"], chunks, self._array.dtype.numpy_dtype)
@@ -71,22 +67,15 @@ class Zarr3Array(FolderArray):
         return encoding.get("configuration", {}).get("separator", default).join([*prefix, *map(str, index)])
 
     def _read(self, box: Box) -> np.ndarray:
-        with self._explained("read"):
+        with explained("read", self.location):
             return self._array[box].read().result()
 
     def _encode(self, chunk: np.ndarray) -> bytes:
         # Coded in memory: tensorstore's own conditional write of an edge chunk can loop for ever on S3 servers.
-        with self._explained("write"):
+        with explained("write", self.location):
             alone = self._open({"driver": "memory"}, chunk.shape)
             alone.write(chunk, can_reference_source_data_indefinitely=True).result()
             return alone.kvstore[self.chunk_name((0,) * chunk.ndim)]
-
-    @contextmanager
-    def _explained(self, action: str) -> Iterator[None]:
-        try:
-            yield
-        except ValueError as error:
-            raise DataError(f"Cannot {action} {self.location}: {brief(error)}") from error
 
 
 def _with_valid_levels(codecs: list[Any]) -> list[Any]:

@@ -255,10 +255,18 @@ def test_slices_in_natural_order(slices):
     ],
 )
 def test_faulty_slices_are_named(slices, harm, message):
-    volume_at(slices)
+    volume_at(slices).array.check()
     harm(slices / "run3_z5.tiff")
     with pytest.raises(DataError, match=message):
-        volume_at(slices)
+        volume_at(slices).array.check()
+    with pytest.raises(DataError, match=message):
+        volume_at(slices).read(ALL)
+
+
+def test_reading_opens_only_the_first_slice_and_those_in_the_box(slices):
+    for z in (3, 11):
+        (slices / f"run3_z{z}.tiff").write_bytes(b"")
+    assert_array_equal(volume_at(slices).read(np.s_[3:10, :, :]), STACK[3:10])
 
 
 def test_mrc(tmp_path):
@@ -298,13 +306,20 @@ def test_ilastik_axistags(tmp_path, axes):
     assert_holds(volume_at(tmp_path / "a.h5"), DATA)
 
 
-def test_zarr_2_with_nested_chunks_that_its_metadata_does_not_mention(tmp_path):
-    nested = {"name": "v2", "separator": "/"}
-    zarr.create_array(tmp_path / "a.zarr", data=STACK, chunks=(5, 16, 16), zarr_format=2, chunk_key_encoding=nested)
+@pytest.mark.parametrize("separator", "./")
+@pytest.mark.parametrize("remote", [False, True])
+def test_sparse_zarr_2_whose_metadata_does_not_say_how_chunks_are_named(web, tmp_path, separator, remote):
+    options = {"chunks": (5, 16, 16), "zarr_format": 2, "chunk_key_encoding": {"name": "v2", "separator": separator}}
+    stored = zarr.create_array(tmp_path / "a.zarr", shape=(50_000, 40, 50), dtype="uint16", **options)
+    stored[10:22] = STACK
     layout = json.loads((tmp_path / "a.zarr/.zarray").read_text())
     del layout["dimension_separator"]
     (tmp_path / "a.zarr/.zarray").write_text(json.dumps(layout))
-    assert_holds(volume_at(tmp_path / "a.zarr"), STACK)
+    volume = volume_at(f"{web.url if remote else tmp_path}/a.zarr")
+    assert_array_equal(volume.read(np.s_[5:22, :, :]), np.pad(STACK, [(5, 0), (0, 0), (0, 0)]))
+    before = volume.array.identity()
+    stored[0, 0, 0] = 1
+    assert volume.array.identity() != before
 
 
 def test_ome_zarr_with_each_level_in_a_group(tmp_path):

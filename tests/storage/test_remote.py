@@ -11,7 +11,8 @@ import zarr
 from numpy.testing import assert_array_equal
 
 from blockseg.errors import DataError
-from blockseg.storage import Location, check_destination, create_array, exists, open_array, open_volume, remove
+from blockseg.storage import Location, check_destination, create_array, exists, open_array, open_volume, remote, remove
+from blockseg.storage.geometry import read_geometry
 from blockseg.storage.nodes import open_node
 
 DATA = np.random.default_rng(0).integers(0, 2**64, (7, 20, 26), dtype="uint64")
@@ -97,6 +98,23 @@ def test_identity_without_range_requests(web, tmp_path):
         local[:7, :20, :26] = data
         seen.add(open_array(Location(f"{web.url}/a.n5", "x")).identity())
     assert len(seen) == 2
+
+
+@pytest.mark.parametrize("name", ["a.n5/x", "v3.zarr/x"])
+def test_an_outage_is_told_apart_from_other_faults(web, tmp_path, monkeypatch, name):
+    monkeypatch.setattr(remote, "RETRIES", {"max_retries": 1, "initial_delay": "1ms", "max_delay": "1ms"})
+    zarr.open_group(tmp_path / "v3.zarr", zarr_format=3)
+    filled(Location.parse(tmp_path / name))
+    array = open_array(Location.parse(f"{web.url}/{name}"))
+    for read in (lambda: array[:1, :1, :1], lambda: read_geometry(array), lambda: array.node.sample("0", whole=False)):
+        web.faults[:] = [503, 503]
+        with pytest.raises(ConnectionError, match="Check the address, the server") as caught:
+            read()
+        assert isinstance(caught.value, DataError)
+    web.faults.append(403)
+    with pytest.raises(DataError, match="refused") as caught:
+        array[:1, :1, :1]
+    assert not isinstance(caught.value, ConnectionError)
 
 
 def test_passing_faults_are_retried_and_a_refusal_is_never_taken_for_an_absent_chunk(web, tmp_path):
