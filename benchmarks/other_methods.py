@@ -1,7 +1,7 @@
 """The mutex watershed, the lifted multicut, clustering and the watershed's later steps.
 
 python benchmarks/other_methods.py accuracy
-python benchmarks/other_methods.py time CASE     one of: mws, lifted, clustering, two-pass, agglomerate
+python benchmarks/other_methods.py time CASE     one of: mws, lifted, clustering, two-pass, agglomerate, slices
 """
 
 import sys
@@ -112,6 +112,9 @@ def timed_case(case, folder):
     if case == "agglomerate":
         configs["agglomerate"] = {"threshold": 0.25}
         return "watershed", "WatershedWorkflow", lambda run: volumes(run) | {"agglomeration": True}, configs
+    if case == "slices":
+        configs["watershed"] = {"apply_dt_2d": True, "apply_ws_2d": True}
+        return "watershed", "WatershedWorkflow", lambda run: volumes(run) | {"slice_agglomeration": True}, configs
     name, more = "AgglomerativeClusteringWorkflow", {"threshold": 0.5}
     if case == "lifted":
         boundaries = read(LARGE, "boundaries")
@@ -143,7 +146,7 @@ if __name__ == "__main__":
         match sys.argv[1:]:
             case ["accuracy"]:
                 accuracy(temporary)
-            case ["time", "mws" | "lifted" | "clustering" | "two-pass" | "agglomerate" as chosen]:
+            case ["time", "mws" | "lifted" | "clustering" | "two-pass" | "agglomerate" | "slices" as chosen]:
                 timing(temporary, chosen)
             case _:
                 sys.exit(__doc__)

@@ -11,9 +11,9 @@ from .stages.lower_bound import LowerBound as LowerBound
 from .stages.merging import IndexNodes as IndexNodes
 from .stages.merging import MergeFeatures as MergeFeatures
 from .stages.merging import MergeGraph as MergeGraph
-from .stages.solving import ReduceProblem as ReduceProblem
+from .stages.reduction import ReduceProblem as ReduceProblem
 from .stages.solving import SolveGlobal as SolveGlobal
-from .stages.solving import SolveSubproblems as SolveSubproblems
+from .stages.subproblems import SolveSubproblems as SolveSubproblems
 from .stages.watershed import Watershed as Watershed
 from .stages.watershed import WriteFragments as WriteFragments
 from .stages.write import WriteAssignments as WriteAssignments

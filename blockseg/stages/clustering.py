@@ -15,7 +15,8 @@ from blockseg.engine.products import Folder, Product
 from blockseg.errors import ConfigError
 from blockseg.stages.method_configs import ClusteringConfig
 from blockseg.stages.paired_solving import PairedStage, SolvePairedSubproblems
-from blockseg.stages.solving import SolveGlobal, own_nodes_first
+from blockseg.stages.solving import SolveGlobal
+from blockseg.stages.subproblems import own_nodes_first
 from blockseg.storage import Location
 from blockseg.storage.graph import ShardedGraph, finish_graph, write_shard
 from blockseg.storage.problem import Problem

@@ -9,7 +9,8 @@ from blockseg.engine.products import identity
 from blockseg.errors import DataError
 from blockseg.stages.lifted_configs import LiftedGlobalConfig, LiftedReduceConfig, LiftedSubproblemsConfig
 from blockseg.stages.paired_solving import PairedStage, ReducePaired, SolvePairedSubproblems
-from blockseg.stages.solving import SolveGlobal, own_nodes_first
+from blockseg.stages.solving import SolveGlobal
+from blockseg.stages.subproblems import own_nodes_first
 from blockseg.storage.graph import ShardedGraph
 from blockseg.storage.paired_problem import LiftedProblem
 

@@ -4,7 +4,9 @@ from functools import cached_property
 
 import luigi
 
-from blockseg.stages.solving import ProblemStage, ReduceProblem, SolveSubproblems
+from blockseg.stages.reduction import ReduceProblem
+from blockseg.stages.solving import ProblemStage
+from blockseg.stages.subproblems import SolveSubproblems
 from blockseg.storage.graph import ShardedGraph
 from blockseg.storage.paired_problem import PairedProblem
 from blockseg.storage.store import Store

@@ -15,7 +15,8 @@ from blockseg.kernels.costs import probabilities_to_costs
 from blockseg.stages.configs import WatershedConfig
 from blockseg.stages.method_configs import SliceAgglomerationConfig, StitchingConfig, TwoPassConfig
 from blockseg.stages.refining import inverts_like
-from blockseg.stages.solving import ProblemStage, SolveGlobal, SolveSubproblems
+from blockseg.stages.solving import ProblemStage, SolveGlobal
+from blockseg.stages.subproblems import SolveSubproblems
 from blockseg.stages.watershed import Watershed
 from blockseg.storage import Location
 from blockseg.storage.graph import ShardedGraph

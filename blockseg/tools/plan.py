@@ -14,7 +14,7 @@ from blockseg.engine.progress import duration
 from blockseg.engine.stage import Stage
 from blockseg.engine.workflow import Workflow
 from blockseg.errors import BlocksegWarning, ConfigError
-from blockseg.stages.solving import MAX_AUTOMATIC_SCALES
+from blockseg.stages.subproblems import MAX_AUTOMATIC_SCALES
 from blockseg.targets import find_target
 from blockseg.targets.local import usable_cores
 from blockseg.tools.plan_advice import recommend_block_shape
@@ -139,7 +139,7 @@ def _stage_plan(stage: Stage, work: Work, *, finished: bool) -> StagePlan:
 
 
 def _is_local(stage: Stage) -> bool:
-    return find_target(stage.target).name == "local"
+    return find_target(stage.target).shares_host
 
 
 def _configs_in_force(stages: Sequence[Stage]) -> dict[str, dict[str, Any]]:

@@ -12,13 +12,9 @@ from blockseg.engine.preflight import block_voxels
 from blockseg.engine.stage import Stage
 from blockseg.engine.workflow import Workflow
 from blockseg.stages.merging import MergeGraph
-from blockseg.stages.solving import (
-    SOLVER_BYTES_PER_EDGE,
-    ReduceProblem,
-    SolveGlobal,
-    SolveSubproblems,
-    most_edges_to_solve,
-)
+from blockseg.stages.reduction import ReduceProblem
+from blockseg.stages.solving import SolveGlobal
+from blockseg.stages.subproblems import SOLVER_BYTES_PER_EDGE, SolveSubproblems, most_edges_to_solve
 from blockseg.storage.blocks import Grid
 from blockseg.storage.graph import ShardedGraph
 from blockseg.tools.plan_graph import GraphSize, mean_reach, share_at_home, stored_size

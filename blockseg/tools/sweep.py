@@ -10,8 +10,10 @@ from blockseg.engine.workflow import Step
 from blockseg.errors import ConfigError
 from blockseg.stages.costs import NodeLabelCosts
 from blockseg.stages.evaluation import Measures
+from blockseg.stages.reduction import ReduceProblem
 from blockseg.stages.segment_sizes import MergeSegments, SumSegments
-from blockseg.stages.solving import ReduceProblem, SolveGlobal, SolveSubproblems
+from blockseg.stages.solving import SolveGlobal
+from blockseg.stages.subproblems import SolveSubproblems
 from blockseg.stages.sweep import CompareSolution, TruthOverlaps
 from blockseg.storage import Location
 from blockseg.storage.problem import Problem

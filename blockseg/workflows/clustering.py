@@ -11,16 +11,13 @@ from blockseg.stages.paired_solving import ReducePaired
 from blockseg.stages.write import WriteAssignments, WriteSegmentation
 from blockseg.storage.problem import Problem
 from blockseg.workflows.fragments import WatershedWorkflow
+from blockseg.workflows.hierarchy import SCALES_HELP, Hierarchy
 from blockseg.workflows.multicut import SegmentationWorkflow
-from blockseg.workflows.paired import PairedHierarchy
 from blockseg.workflows.problem import EdgeCostsWorkflow, ProblemWorkflow
 from blockseg.workflows.stitching import overridden
 
 _VARIANT = {"variant": "clustering"}
-
-
-class _ClusteringHierarchy(PairedHierarchy):
-    solvers = (ClusterBlocks, ReducePaired, ClusterGlobal)
+_HIERARCHY = Hierarchy(ClusterBlocks, ReducePaired, ClusterGlobal)
 
 
 class AgglomerativeClusteringWorkflow(SegmentationWorkflow):
@@ -29,7 +26,7 @@ class AgglomerativeClusteringWorkflow(SegmentationWorkflow):
     parts = (WatershedWorkflow, ProblemWorkflow, ClusterGlobal, WriteAssignments, WriteSegmentation)
 
     threshold = JsonParameter(description="From 0 to 1. Higher gives fewer and larger segments.")
-    n_scales = JsonParameter(default=None, description="None: as many as the global solve's mem_limit needs.")
+    n_scales = JsonParameter(default=None, description=SCALES_HELP)
 
     def steps(self) -> Iterator[Step]:
         if self.node_label_dict:
@@ -44,6 +41,8 @@ class AgglomerativeClusteringWorkflow(SegmentationWorkflow):
         stores |= dict.fromkeys(("features_path", "output_path"), self.problem_path)
         unchanged = overridden(self.common(), probs_to_costs={"transform_to_costs": False})
         yield EdgeCostsWorkflow, stores | self.given("rf_path") | unchanged
-        yield ClusteringCosts, self.given("problem_path", "threshold") | _VARIANT
+        variant = self.given("problem_path") | _VARIANT
+        yield ClusteringCosts, variant | self.given("threshold")
         summing = overridden(self.common(), reduce_problem={"accumulation_method": "sum"})
-        yield _ClusteringHierarchy, assignment | self.given("problem_path", "n_scales") | _VARIANT | summing
+        yield from _HIERARCHY.steps(variant | summing, self.n_scales)
+        yield WriteAssignments, variant | assignment

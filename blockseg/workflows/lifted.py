@@ -14,16 +14,12 @@ from blockseg.stages.lifted_solving import ReduceLiftedProblem, SolveLiftedGloba
 from blockseg.stages.write import WriteAssignments, WriteSegmentation
 from blockseg.storage.paired_problem import LiftedProblem, given_lifted_edges, lifted_variant
 from blockseg.workflows.fragments import WatershedWorkflow
+from blockseg.workflows.hierarchy import SCALES_HELP, Hierarchy
 from blockseg.workflows.multicut import SegmentationWorkflow
 from blockseg.workflows.overlaps import OverlapWorkflow
-from blockseg.workflows.paired import PairedHierarchy
 from blockseg.workflows.problem import ProblemWorkflow
 
-_SCALES = "None: as many as the global solve's mem_limit needs."
-
-
-class _LiftedHierarchy(PairedHierarchy):
-    solvers = (SolveLiftedSubproblems, ReduceLiftedProblem, SolveLiftedGlobal)
+_HIERARCHY = Hierarchy(SolveLiftedSubproblems, ReduceLiftedProblem, SolveLiftedGlobal)
 
 
 def _precomputed(problem_path: str, prefix: str) -> Iterator[Step]:
@@ -35,20 +31,22 @@ def _precomputed(problem_path: str, prefix: str) -> Iterator[Step]:
 class LiftedMulticutWorkflow(Workflow):
     """Solves the problem in `problem_path` with the lifted edges that were given, or found, under `lifted_prefix`."""
 
-    parts = (AddressLiftedEdges, *_LiftedHierarchy.solvers, WriteAssignments)
+    parts = (AddressLiftedEdges, *_HIERARCHY, WriteAssignments)
 
     problem_path = PathParameter()
     assignment_path = PathParameter()
     assignment_key = KeyParameter()
     lifted_prefix = KeyParameter(default="")
-    n_scales = JsonParameter(default=None, description=_SCALES)
+    n_scales = JsonParameter(default=None, description=SCALES_HELP)
 
     def steps(self) -> Iterator[Step]:
         variant = lifted_variant(self.lifted_prefix)
         found_earlier = LiftedProblem(self.problem_path, variant).second(0).attrs
         if not found_earlier or storage.exists(given_lifted_edges(self.problem_path, self.lifted_prefix)[0]):
             yield from _precomputed(self.problem_path, self.lifted_prefix)
-        yield _LiftedHierarchy, self.given("problem_path", "n_scales") | self.pair("assignment") | {"variant": variant}
+        problem = self.given("problem_path") | {"variant": variant}
+        yield from _HIERARCHY.steps(problem, self.n_scales)
+        yield WriteAssignments, problem | self.pair("assignment")
 
 
 class LiftedMulticutSegmentationWorkflow(SegmentationWorkflow):
@@ -59,7 +57,7 @@ class LiftedMulticutSegmentationWorkflow(SegmentationWorkflow):
     lifted_labels_path = PathParameter(description="Empty: the lifted edges are precomputed.")
     lifted_labels_key = KeyParameter()
     lifted_prefix = KeyParameter(default="")
-    n_scales = JsonParameter(default=None, description=_SCALES)
+    n_scales = JsonParameter(default=None, description=SCALES_HELP)
     max_jobs_multicut = JsonParameter(default=None, description="None: max_jobs.")
     nh_graph_depth = JsonParameter(default=4, description="Fragments up to this many edges apart are linked.")
     node_ignore_label = JsonParameter(default=0, description="Fragments with this label get no lifted edges.")
@@ -85,7 +83,8 @@ class LiftedMulticutSegmentationWorkflow(SegmentationWorkflow):
         else:
             yield from _precomputed(self.problem_path, self.lifted_prefix)
         jobs = {"max_jobs": self.max_jobs_multicut or self.max_jobs}
-        yield _LiftedHierarchy, problem | assignment | self.given("n_scales") | jobs
+        yield from _HIERARCHY.steps(problem | jobs, self.n_scales)
+        yield WriteAssignments, problem | jobs | assignment
 
     def _finding(self, problem: dict[str, Any]) -> Iterator[Step]:
         tables = {"labels_key": f"s0/labels_{problem['variant']}"}

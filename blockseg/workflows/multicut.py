@@ -1,5 +1,6 @@
 """From a problem to its solution, and from a map to its segmentation."""
 
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,37 +8,27 @@ import luigi
 
 from blockseg.engine.parameters import JsonParameter, KeyParameter, PathParameter
 from blockseg.engine.workflow import Step, Workflow
-from blockseg.errors import ConfigError
+from blockseg.errors import BlocksegWarning
 from blockseg.stages.lower_bound import LowerBound
-from blockseg.stages.solving import MAX_AUTOMATIC_SCALES, ReduceProblem, SolveGlobal, SolveSubproblems
 from blockseg.stages.write import WriteAssignments, WriteSegmentation
 from blockseg.workflows.fragments import WatershedWorkflow
+from blockseg.workflows.hierarchy import SCALES_HELP, Hierarchy
 from blockseg.workflows.problem import ProblemWorkflow
-
-_MAX_SCALES = 20
 
 
 class MulticutWorkflow(Workflow):
     """Solves the problem in `problem_path`, and writes each node's segment to `assignment_path/assignment_key`."""
 
-    parts = (SolveSubproblems, ReduceProblem, SolveGlobal, LowerBound, WriteAssignments)
+    parts = (*Hierarchy(), LowerBound, WriteAssignments)
 
     problem_path = PathParameter()
     assignment_path = PathParameter()
     assignment_key = KeyParameter()
-    n_scales = JsonParameter(default=None, description="None: as many as the global solve's mem_limit needs.")
+    n_scales = JsonParameter(default=None, description=SCALES_HELP)
 
     def steps(self) -> Iterator[Step]:
-        automatic = self.n_scales is None
-        if not automatic and not (type(self.n_scales) is int and 0 <= self.n_scales <= _MAX_SCALES):
-            raise ConfigError(
-                f"n_scales must be None or a whole number from 0 to {_MAX_SCALES}, not {self.n_scales!r}."
-            )
-        problem, n_scales = self.given("problem_path"), MAX_AUTOMATIC_SCALES if automatic else self.n_scales
-        for scale in range(n_scales):
-            yield SolveSubproblems, problem | {"scale": scale, "automatic": automatic}
-            yield ReduceProblem, problem | {"scale": scale}
-        yield SolveGlobal, problem | {"n_scales": n_scales}
+        problem = self.given("problem_path")
+        yield from Hierarchy().steps(problem, self.n_scales)
         yield LowerBound, problem
         yield WriteAssignments, problem | self.pair("assignment")
 
@@ -71,6 +62,9 @@ class SegmentationWorkflow(Workflow):
         if not self.skip_ws:
             options = {"two_pass": self.two_pass_ws, "agglomeration": self.agglomerate_ws}
             yield WatershedWorkflow, source | self.pair("ws", to="output") | options
+        elif self.two_pass_ws or self.agglomerate_ws:
+            message = "With skip_ws the fragments stay as they are, so two_pass_ws and agglomerate_ws have no effect."
+            warnings.warn(message, BlocksegWarning, stacklevel=1)
         names = ("problem_path", "rf_path", "node_label_dict", "max_jobs_merge", "sanity_checks")
         yield ProblemWorkflow, source | self.pair("ws") | self.given(*names)
         yield from self.solving({"assignment_path": self.assignment_path(), "assignment_key": self.node_labels_key})
@@ -92,7 +86,7 @@ class MulticutSegmentationWorkflow(SegmentationWorkflow):
     parts = (WatershedWorkflow, ProblemWorkflow, MulticutWorkflow, WriteSegmentation)
 
     max_jobs_multicut = JsonParameter(default=None, description="None: max_jobs.")
-    n_scales = JsonParameter(default=None, description="None: as many as the global solve's mem_limit needs.")
+    n_scales = JsonParameter(default=None, description=SCALES_HELP)
 
     def solving(self, assignment: dict[str, Any]) -> Iterator[Step]:
         jobs = {"max_jobs": self.max_jobs_multicut or self.max_jobs}

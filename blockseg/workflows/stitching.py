@@ -7,9 +7,9 @@ from blockseg.engine.parameters import KeyParameter, PathParameter
 from blockseg.engine.run_folder import RunFolder
 from blockseg.engine.stage import digest
 from blockseg.engine.workflow import Step, Workflow
-from blockseg.stages.solving import MAX_AUTOMATIC_SCALES, ReduceProblem
 from blockseg.stages.stitching import SolveStitching, SolveStitchingSubproblems
 from blockseg.stages.write import WriteSegmentation
+from blockseg.workflows.hierarchy import Hierarchy
 from blockseg.workflows.problem import ProblemWorkflow
 
 
@@ -46,8 +46,5 @@ class BlockLabelsWorkflow(Workflow):
         volumes = self.pair("input") | self.pair("mask") | self.unstitched("ws")
         yield ProblemWorkflow, volumes | container | plain | {"compute_costs": False}
         yield costs[0], costs[1] | problem
-        for scale in range(MAX_AUTOMATIC_SCALES):
-            yield SolveStitchingSubproblems, problem | {"scale": scale, "automatic": True}
-            yield ReduceProblem, problem | {"scale": scale}
-        yield SolveStitching, problem | {"n_scales": MAX_AUTOMATIC_SCALES}
+        yield from Hierarchy(SolveStitchingSubproblems, whole=SolveStitching).steps(problem)
         yield WriteSegmentation, problem | self.unstitched("input") | self.pair("output")

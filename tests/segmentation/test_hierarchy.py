@@ -125,3 +125,9 @@ def test_a_stored_problem_reads_back_and_a_new_one_reruns(project):
 def test_a_bad_problem_is_refused(project, edges, positions, message):
     with pytest.raises(blockseg.BlocksegError, match=message):
         blockseg.write_problem(project.problem, edges, [1], positions)
+
+
+def test_idle_cores_of_the_global_solve_are_pointed_out(stored):
+    stored.configure("solve_global", threads_per_job=2)
+    with pytest.warns(blockseg.BlocksegWarning, match="solve_global.config reserves cores"):
+        solve(stored)

@@ -114,3 +114,9 @@ def test_a_kill_in_every_stage_ends_in_the_clean_result(tmp_path):
             os.killpg(driver.pid, signal.SIGKILL)
     blockseg.run(workflow, progress=False)
     assert_array_equal(project.get("segments", project.root / "out.h5"), expected)
+
+
+@pytest.mark.parametrize("option", ["two_pass_ws", "agglomerate_ws"])
+def test_watershed_options_are_not_skipped_in_silence(project, option):
+    with pytest.warns(blockseg.BlocksegWarning, match=option):
+        project.workflow(skip_ws=True, **{option: True}).requires()
