@@ -109,6 +109,8 @@ def _describe(error: Exception, unit: int | None) -> dict[str, Any]:
         cause = Cause.OUT_OF_MEMORY
     elif getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
         cause = Cause.DISK_FULL
+    elif isinstance(error, ConnectionError):
+        cause = Cause.NETWORK
     explained = isinstance(error, BlocksegError)
     message = str(error) if explained else f"{type(error).__name__}: {error}"
     return {"unit": unit, "cause": cause, "message": message, "traceback": "" if explained else trace}

@@ -41,7 +41,7 @@ def check_stages(stages: Sequence[Stage], *, guess_disk: bool = True) -> None:
             location = source.location if isinstance(source, Store) else source
             if location not in written:
                 identity(source)
-                found = location if isinstance(source, Store) else storage.open_array(source).location
+                found = location if isinstance(source, Store) else _checked_array(source).location
                 read[_canonical(found)] = found
                 if found.key and not location.key:
                     only_volumes[_canonical(location)] = found
@@ -51,6 +51,8 @@ def check_stages(stages: Sequence[Stage], *, guess_disk: bool = True) -> None:
                     f"{product.location} is both an output and an input, or two outputs. Give each its own name."
                 )
             _check_not_nested(product, read, made)
+            for other in read.values():
+                storage.check_not_a_slice(product.location, other)
             made.append(product)
             if found_alone := only_volumes.get(_canonical(Location(product.location.path))):
                 raise DataError(f"{found_alone.path} is to take an output too, so name the input in it: {found_alone}.")
@@ -106,6 +108,12 @@ def check_free_disk(needs: Iterable[tuple[Location, float]]) -> None:
 
 def config_files(stage: Stage, resources: Resources) -> dict[str, str]:
     return {key: str(config_path(stage.config_dir, file)) for key, file in resources.files.items()}
+
+
+def _checked_array(location: Location) -> storage.Array:
+    array = storage.open_array(location)
+    array.check()
+    return array
 
 
 def _canonical(location: Location) -> Location:
