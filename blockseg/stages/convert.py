@@ -72,12 +72,8 @@ class Convert(VolumeStage):
 
     def settings(self) -> dict[str, Any]:
         keys = {"axes", "voxel_size", "channel_begin", "channel_end"}
-        return super().settings() | self.global_config.model_dump(mode="json", include=keys, exclude_none=True)
-
-    def check(self) -> None:
-        super().check()
-        if not self._input_is_to_come() and self.source.location == self.result.location:
-            raise DataError(f"{self.source.location} is both an output and an input. Give the copy another name.")
+        given = self.global_config.model_dump(mode="json", include=keys, exclude_none=True)
+        return super().settings() | given | {"geometry": self.template.geometry}  # an identity leaves out attributes
 
     def memory(self) -> float:
         channels = 1 if self._input_is_to_come() else len(self.channels)

@@ -158,7 +158,8 @@ class _Group(Product):
         return folders.group_attrs(self.location).get(MARK, {})
 
     def check(self, overwrite: bool) -> None:
-        if folders.multiscale(folders.group_attrs(self.location)) and not (self.mark() or overwrite or self.may_extend):
+        extends = self.may_extend and folders.finest_level(self.location) == level_at(self.location, 0)
+        if folders.multiscale(folders.group_attrs(self.location)) and not (self.mark() or overwrite or extends):
             raise DataError(
                 f"{self.location} is a pyramid that blockseg did not write. "
                 "Choose another name, or replace it with overwrite=True (--overwrite)."
@@ -191,6 +192,7 @@ class DescribePyramid(PyramidStage):
         return np.empty(0, np.int64)
 
     def check(self) -> None:
+        self._check_kept_levels()
         if self.maker_of(self.location("input")):
             return
         axes = self.source.axes
@@ -208,10 +210,8 @@ class DescribePyramid(PyramidStage):
         ]
         scales = [scale.tolist() for scale in [*earlier[:-1], *(earlier[-1] * scale for scale in self.scales)]]
         # A level that was just written anew still reads its voxel size from the group's old metadata.
-        sized = finest if self.first_level else self.template
-        unit = self.metadata.get("unit", sized.unit)
-        geometry = Geometry(finest.axes, self.metadata.get("resolution", sized.voxel_size), UNIT_NAMES.get(unit, unit))
-        pyramid = Pyramid(self.group, geometry, scales, self.metadata.get("offsets", (0, 0, 0)), self.is_labels)
+        geometry = self._with_metadata((finest if self.first_level else self.template).geometry)
+        pyramid = Pyramid(self.group, geometry._replace(axes=finest.axes), scales, self.is_labels)
         self._remove_levels_from(len(levels))
         if folders.format_of(self.group) != "n5":
             pyramids.write_ome_zarr(pyramid)
@@ -222,6 +222,21 @@ class DescribePyramid(PyramidStage):
         pyramids.write_paintera(pyramid)
         if "maxId" in finest.array.attrs:
             folders.update_group_attrs(self.group, {"maxId": finest.array.attrs["maxId"]})
+
+    def _with_metadata(self, geometry: Geometry) -> Geometry:
+        if "resolution" in self.metadata:
+            geometry = geometry.resized(self.metadata["resolution"])
+        unit, origin = self.metadata.get("unit", geometry.unit), self.metadata.get("offsets", geometry.origin)
+        return geometry._replace(unit=UNIT_NAMES.get(unit, unit), origin=tuple(origin))
+
+    def _check_kept_levels(self) -> None:
+        for location, scale in zip(self.inputs()[self.first_level + 1 :], self.scales[1:], strict=True):
+            shape = self.template.coarser(scale).shape
+            if not self.maker_of(location) and (found := storage.open_volume(location).shape) != shape:
+                raise DataError(
+                    f"{location} has shape {found}, but scale_factors give {shape}. "
+                    "Give the factors that it was made with, or replace it: skip_existing_levels=False, overwrite=True."
+                )
 
     def _remove_levels_from(self, number: int) -> None:
         """An earlier run may have made more levels, and viewers would show them."""

@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from blockseg.errors import DataError
+from blockseg.storage.blocks import Box, box_shape
 from blockseg.storage.location import Location
 
-Box = tuple[slice, ...]
 Index = tuple[int, ...]
 T = TypeVar("T")
 
@@ -55,7 +55,7 @@ class Array(ABC):
 
     @property
     def header(self) -> dict[str, Any]:
-        """What the format itself says of `axes`, `resolution` and `unit`."""
+        """What the format itself says of `axes`, `resolution`, `unit` and `origin`."""
         return {}
 
     def update_attrs(self, attrs: dict[str, Any]) -> None:
@@ -65,7 +65,11 @@ class Array(ABC):
         """False for a dataset that was created but never written."""
         return True
 
-    def check(self) -> None:
+    def stored_chunks(self) -> Iterator[Index]:
+        """The indices of the chunks that may hold anything but the fill value."""
+        return np.ndindex(self.grid)
+
+    def check(self) -> None:  # noqa: B027
         """Raise for faults that show only when every file is opened, which is too slow for each job to do."""
 
     def identity(self) -> str:
@@ -100,7 +104,7 @@ class Array(ABC):
     def _read(self, box: Box) -> np.ndarray: ...
 
     def _write(self, box: Box, data: np.ndarray) -> None:
-        raise NotImplementedError
+        raise DataError(f"{self.location} cannot be written in place. Use N5 or Zarr.")
 
     @abstractmethod
     def _sample(self) -> Iterator[bytes]: ...
@@ -139,10 +143,6 @@ def check_shape(location: Location, shape: Sequence[int]) -> None:
             f"{location} has the shape {tuple(shape)}; the limits are {MAX_SIDE:,} voxels a side and 2^56 in all. "
             "Check its metadata."
         )
-
-
-def box_shape(box: Box) -> Index:
-    return tuple(part.stop - part.start for part in box)
 
 
 def chunks_in(box: Box, chunks: Index) -> Iterator[tuple[Index, Box, Box]]:

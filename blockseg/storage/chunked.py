@@ -2,6 +2,7 @@
 
 import json
 import math
+import operator
 import re
 import threading
 from abc import abstractmethod
@@ -12,16 +13,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from blockseg.errors import DataError
-from blockseg.storage.array import (
-    MAX_CHUNK_BYTES,
-    Array,
-    Box,
-    Index,
-    box_shape,
-    chunks_in,
-    spread,
-    spread_indices,
-)
+from blockseg.storage.array import MAX_CHUNK_BYTES, Array, Index, chunks_in, spread, spread_indices
+from blockseg.storage.blocks import Box, box_shape
 from blockseg.storage.nodes import Node
 
 CHUNK_NAME = re.compile(r"(c[./])?\d+([./]\d+)*")
@@ -49,8 +42,16 @@ class FolderArray(Array):
         """The chunks that exist."""
         return filter(CHUNK_NAME.fullmatch, self.node.files())
 
+    def stored_chunks(self) -> Iterator[Index]:
+        if self.location.is_on_web_server:  # which lists nothing
+            yield from super().stored_chunks()
+        for name in self.chunk_names():
+            index = tuple(map(int, re.findall(r"\d+", name)))[:: -1 if self.lists_x_first else 1]
+            if len(index) == len(self.grid) and all(map(operator.lt, index, self.grid)):  # it may have been shrunk
+                yield index
+
     def holds_data(self) -> bool:
-        return self.location.path.startswith("http") or any(self.chunk_names())  # a web server lists nothing
+        return self.location.is_on_web_server or any(self.chunk_names())
 
     def _each(self, work: Callable[..., T], calls: Iterable[tuple]) -> list[T]:
         """Make the calls; several at a time where they mostly wait for the network."""

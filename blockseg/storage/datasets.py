@@ -61,14 +61,14 @@ def exists(location: Location) -> bool:
 def open_array(location: Location, *, writable: bool = False) -> Array:
     """Open a dataset. A pyramid means its finest level, and a container with one volume needs no key."""
     location = location.absolute()
+    if writable:
+        _require_folder(location)
     if not location.is_remote and not Path(location.path).exists():
         raise DataError(f"{location.path} does not exist. Check the path.")
     try:
         array = _find(location) or _only_volume(location)
     except PermissionError as error:
         raise DataError(f"Cannot read {error.filename}: permission denied.") from error
-    if writable and format_of(location) not in ("folders", "hdf5"):
-        raise DataError(f"{location} cannot be written in place. Use N5, Zarr or HDF5.")
     array.writable = writable
     return array
 
@@ -108,21 +108,25 @@ def create_array(
 ) -> Array:
     """Create a dataset where there is none. `scratch` chooses speed over opening in every viewer."""
     location, shape = location.absolute(), tuple(map(int, shape))
-    if format_of(location) not in ("folders", "hdf5"):
-        raise DataError(f"{location} cannot be written block by block. Use N5, Zarr or HDF5.")
+    _require_folder(location)
     check_key(location)
     check_shape(location, shape)
     if exists(location):
         raise DataError(f"{location} exists already. Remove it or choose another key.")
     chunks = tuple(max(1, min(int(chunk), side)) for chunk, side in zip(chunks, shape, strict=True))
-    handler(location).create(location, shape, np.dtype(dtype).newbyteorder("="), chunks, scratch)
+    folders.create(location, shape, np.dtype(dtype).newbyteorder("="), chunks, scratch)
     return open_array(location, writable=True)
 
 
 def remove(location: Location) -> None:
     """Remove the dataset at exactly this location, if there is one. Groups and other files are never removed."""
     location = location.absolute()
-    if format_of(location) not in ("folders", "hdf5", "tiff"):
-        raise DataError(f"{location} is not in a format that blockseg writes, so it was not removed.")
+    _require_folder(location)
     if exists(location):
-        handler(location).remove(location)
+        folders.remove(location)
+
+
+def _require_folder(location: Location) -> None:
+    """Single files are written only whole, by `publish`."""
+    if format_of(location) != "folders":
+        raise DataError(f"{location} cannot be changed in place. Use N5 or Zarr.")

@@ -19,6 +19,7 @@ from blockseg.storage.nodes import open_node
 from blockseg.storage.volume import Volume
 
 MAX_TIFF_BYTES, MAX_TIFF_SIDE = 2**32, 8192
+N5_GEOMETRY = ("axes", "resolution", "units", "offset")  # these list x first, so a copy states them anew
 
 
 def check_destination(location: Location, shape: Sequence[int], dtype: DTypeLike) -> None:
@@ -26,7 +27,7 @@ def check_destination(location: Location, shape: Sequence[int], dtype: DTypeLike
     location, dtype = location.absolute(), np.dtype(dtype)
     check_shape(location, shape)
     kind = format_of(location)
-    if location.path.startswith(("http://", "https://")):
+    if location.is_on_web_server:
         raise DataError(f"{location} is on a web server, which can only be read. Write to a path, s3:// or gs://.")
     if kind in ("mrc", "slices") or (kind == "folders" and folders.format_of(location) is None):
         raise DataError(f"Cannot write {location}: the container's name should end in .n5, .zarr, .h5 or .tif.")
@@ -70,8 +71,9 @@ def publish(staged: Location, destination: Location, attrs: dict[str, Any]) -> N
     """Copy a staged N5 dataset into an HDF5 or TIFF file, which changes all at once or not at all."""
     array, destination = open_array(staged), destination.absolute()
     attrs = array.attrs | attrs
-    if "axes" in attrs:  # a volume. N5 lists its geometry x first, so that is written anew.
-        attrs = {name: value for name, value in attrs.items() if name not in ("axes", "resolution", "units")}
-        attrs |= geometry_attrs(read_geometry(array), "hdf5")
-    is_tiff = format_of(destination) == "tiff"
-    handler(destination).publish(Volume(array, read_geometry(array)) if is_tiff else array, destination, attrs)
+    geometry = read_geometry(array) if "axes" in attrs else None  # a table has none
+    attrs = {name: value for name, value in attrs.items() if name not in N5_GEOMETRY}
+    if format_of(destination) == "tiff":
+        handler(destination).publish(Volume(array, read_geometry(array)), destination, attrs)
+    else:
+        handler(destination).publish(array, destination, attrs | (geometry_attrs(geometry, "hdf5") if geometry else {}))

@@ -3,8 +3,8 @@
 import errno
 import json
 import math
+import operator
 import os
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,37 +14,20 @@ import h5py
 import numpy as np
 
 from blockseg.errors import DataError
-from blockseg.storage.array import (
-    SAMPLED_CHUNKS,
-    WINDOWS,
-    Array,
-    Box,
-    Index,
-    sample_file,
-    spread,
-    spread_indices,
-)
+from blockseg.storage.array import SAMPLED_CHUNKS, WINDOWS, Array, Index, sample_file, spread, spread_indices
+from blockseg.storage.blocks import Box
 from blockseg.storage.codecs import Deflate
 from blockseg.storage.drafts import draft_of
 from blockseg.storage.location import Location
 from blockseg.storage.n5 import N5Array
 
-# HDF5 refuses to open a file for writing while another thread has it open for reading.
-_one_at_a_time = threading.RLock()
-
-
-def _renew_lock() -> None:
-    global _one_at_a_time
-    _one_at_a_time = threading.RLock()
-
-
-os.register_at_fork(after_in_child=_renew_lock)
-
 
 @contextmanager
-def _opened(location: Location, mode: str = "r", draft: Path | None = None) -> Iterator[h5py.File]:
+def _opened(location: Location, draft: Path | None = None) -> Iterator[h5py.File]:
+    """Open the file for reading, or its draft for writing."""
+    mode = "r" if draft is None else "r+" if draft.stat().st_size else "w"
     try:
-        with _one_at_a_time, h5py.File(draft or location.path, mode, locking=False if draft else None) as file:
+        with h5py.File(draft or location.path, mode, locking=False if draft else None) as file:
             yield file
     except (OSError, RuntimeError, KeyError) as error:
         for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
@@ -61,11 +44,11 @@ class Hdf5Array(Array):
         rows = (1,) * (len(shape) - 1) + tuple(max(side, 1) for side in shape[-1:])
         super().__init__(location, shape, dataset.chunks or rows, dataset.dtype)
         _check_filters(location, dataset)
-        _check_sources(location, dataset)
+        _sources(location, dataset)
 
     @contextmanager
-    def _dataset(self, mode: str = "r") -> Iterator[h5py.Dataset]:
-        with _opened(self.location, mode) as file:
+    def _dataset(self) -> Iterator[h5py.Dataset]:
+        with _opened(self.location) as file:
             yield file[self.location.key]
 
     @property
@@ -73,9 +56,20 @@ class Hdf5Array(Array):
         with self._dataset() as dataset:
             return {name: _plain(value) for name, value in dataset.attrs.items()}
 
-    def update_attrs(self, attrs: dict[str, Any]) -> None:
-        with self._dataset("r+") as dataset:
-            _set_attrs(dataset, attrs)
+    def check(self) -> None:
+        with self._dataset() as dataset:
+            sources = _sources(self.location, dataset)
+        for source in sources:
+            if not exists(source):
+                raise DataError(f"{self.location} is a virtual dataset whose source {source} is missing. Put it back.")
+
+    def stored_chunks(self) -> Iterator[Index]:
+        corners: list[Index] = []
+        with self._dataset() as dataset:
+            if not dataset.chunks:
+                return super().stored_chunks()
+            dataset.id.chunk_iter(lambda chunk: corners.append(chunk.chunk_offset))
+        return (tuple(map(operator.floordiv, corner, self.chunks)) for corner in corners)
 
     def holds_data(self) -> bool:
         with self._dataset() as dataset:
@@ -84,10 +78,6 @@ class Hdf5Array(Array):
     def _read(self, box: Box) -> np.ndarray:
         with self._dataset() as dataset:
             return dataset[box]
-
-    def _write(self, box: Box, data: np.ndarray) -> None:
-        with self._dataset("r+") as dataset:
-            dataset[box] = data
 
     def _sample(self) -> Iterator[bytes]:
         with self._dataset() as dataset:
@@ -124,15 +114,16 @@ def _check_filters(location: Location, dataset: h5py.Dataset) -> None:
             )
 
 
-def _check_sources(location: Location, dataset: h5py.Dataset) -> None:
-    """HDF5 would silently fill in for the missing files of a virtual dataset."""
-    names = {source.file_name for source in dataset.virtual_sources()} if dataset.is_virtual else set()
-    for name in sorted(names - {"."}):
-        if (
-            not (Path(dataset.file.filename).parent / name).exists()
-            and not (Path(location.path).parent / Path(name).name).exists()
-        ):
+def _sources(location: Location, dataset: h5py.Dataset) -> list[Location]:
+    """The parts of a virtual dataset. Their files must exist: HDF5 would silently fill in for them."""
+    own, sources = Path(dataset.file.filename), set()
+    for source in dataset.virtual_sources() if dataset.is_virtual else ():
+        name = own if source.file_name == "." else Path(source.file_name)
+        places = [name, own.with_name(name.name)] if name.is_absolute() else [own.parent / name]  # as HDF5 looks
+        if not (found := next(filter(Path.exists, places), None)):
             raise DataError(f"{location} is a virtual dataset whose source {name} is missing. Put that file back.")
+        sources.add(Location(str(found), source.dset_name.lstrip("/")))
+    return sorted(sources)
 
 
 def _plain(value: Any) -> Any:
@@ -190,38 +181,15 @@ def check_place(location: Location) -> None:
             raise DataError(f"{location} is a group that holds {next(iter(node))!r}. Choose another key.")
 
 
-def _new_dataset(file: h5py.File, key: str, shape: Index, dtype: np.dtype, chunks: Index) -> h5py.Dataset:
-    if key in file:
-        del file[key]
-    if 0 in shape:
-        return file.create_dataset(key, shape, dtype)
-    return file.create_dataset(key, shape, dtype, chunks=chunks, compression="gzip", compression_opts=1)
-
-
-@contextmanager
-def _redrafted(location: Location) -> Iterator[h5py.File]:
-    with draft_of(location.path, keep_content=True) as draft:
-        check_place(location)
-        with _opened(location, "r+" if draft.stat().st_size else "w", draft) as file:
-            yield file
-
-
-def create(location: Location, shape: Index, dtype: np.dtype, chunks: Index, scratch: bool) -> None:
-    with _redrafted(location) as file:
-        _new_dataset(file, location.key, shape, dtype, chunks)
-
-
-def remove(location: Location) -> None:
-    with _redrafted(location) as file:
-        del file[location.key]
-
-
 def publish(staged: N5Array, destination: Location, attrs: dict[str, Any]) -> None:
     deflate = Deflate(gzip=False)
-    with _redrafted(destination) as file:
-        dataset = _new_dataset(file, destination.key, staged.shape, staged.dtype, staged.chunks)
-        for name in staged.chunk_names():
-            index = tuple(map(int, name.split("/")))[::-1]
+    layout = {} if 0 in staged.shape else {"chunks": staged.chunks, "compression": "gzip", "compression_opts": 1}
+    with draft_of(destination.path, keep_content=True) as draft, _opened(destination, draft) as file:
+        check_place(destination)
+        if destination.key in file:
+            del file[destination.key]
+        dataset = file.create_dataset(destination.key, staged.shape, staged.dtype, **layout)
+        for index in staged.stored_chunks():
             if (chunk := staged.read_chunk(index)) is not None:
                 padded = np.zeros(staged.chunks, staged.dtype)
                 padded[tuple(map(slice, chunk.shape))] = chunk

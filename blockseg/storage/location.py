@@ -64,6 +64,10 @@ class Location(NamedTuple):
         return "://" in os.fspath(self.path)
 
     @property
+    def is_on_web_server(self) -> bool:
+        return os.fspath(self.path).startswith(("http://", "https://"))
+
+    @property
     def suffix(self) -> str:
         return PurePosixPath(self.path).suffix.lower()
 

@@ -11,7 +11,8 @@ import numpy as np
 from mrcfile.dtypes import HEADER_DTYPE
 
 from blockseg.errors import DataError
-from blockseg.storage.array import SAMPLED_CHUNKS, WINDOWS, Array, Box, box_shape, sample_file
+from blockseg.storage.array import SAMPLED_CHUNKS, WINDOWS, Array, sample_file
+from blockseg.storage.blocks import Box, box_shape
 from blockseg.storage.location import Location
 from blockseg.storage.raw import check_length, read_raw
 

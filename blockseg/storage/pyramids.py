@@ -14,12 +14,7 @@ class Pyramid(NamedTuple):
     """Of the finest level."""
     scales: Sequence[Sequence[int]]
     """For each level, how many of the finest voxels make one of its own (z, y, x)."""
-    offset: Sequence[float]
     is_labels: bool
-
-    def per_axis(self, values: Sequence[Any], other: Any) -> list[Any]:
-        """Put z, y, x values in the stored order, with `other` for the channel axis."""
-        return [dict(zip("zyx", values, strict=True)).get(axis, other) for axis in self.geometry.axes]
 
 
 def level_at(group: Location, number: int) -> Location:
@@ -29,16 +24,13 @@ def level_at(group: Location, number: int) -> Location:
 def write_ome_zarr(pyramid: Pyramid) -> None:
     """OME-Zarr 0.4 in a Zarr 2 container, and 0.5 in a Zarr 3 one."""
     group, geometry = pyramid.group, pyramid.geometry
-    sizes = geometry.voxel_size or (1.0, 1.0, 1.0)
     space = {"type": "space"} | ({"unit": OME_UNITS[geometry.unit]} if geometry.unit in OME_UNITS else {})
     kinds = {"c": {"type": "channel"}, "t": {"type": "time"}}
     levels = []
-    for number, scale in enumerate(pyramid.scales):
-        steps = [size * factor for size, factor in zip(sizes, scale, strict=True)]
-        centres = [start + (step - size) / 2 for start, step, size in zip(pyramid.offset, steps, sizes, strict=True)]
+    for number, level in enumerate(map(geometry.coarser, pyramid.scales)):
         transformations = [
-            {"type": "scale", "scale": pyramid.per_axis(steps, 1.0)},
-            {"type": "translation", "translation": pyramid.per_axis(centres, 0.0)},
+            {"type": "scale", "scale": level.per_axis(level.steps, 1.0)},
+            {"type": "translation", "translation": level.per_axis(level.origin, 0.0)},
         ]
         levels.append({"path": f"s{number}", "coordinateTransformations": transformations})
     name = group.key.rpartition("/")[2] or group.path.rpartition("/")[2].partition(".")[0]
@@ -60,15 +52,16 @@ def _update_ome(group: Location, attrs: dict[str, Any]) -> None:
 
 def write_paintera(pyramid: Pyramid) -> None:
     """The multiscale group of Paintera, N5 Viewer and neuroglancer. Its levels also need `paintera_level_attrs`."""
-    attrs = {
-        "multiScale": True,
-        "scales": [pyramid.per_axis(scale, 1)[::-1] for scale in pyramid.scales],
-        "offset": pyramid.per_axis(pyramid.offset, 0)[::-1],
-    }
-    folders.update_group_attrs(pyramid.group, geometry_attrs(pyramid.geometry, "n5") | attrs)
+    scales = [pyramid.geometry.per_axis(scale, 1)[::-1] for scale in pyramid.scales]
+    folders.update_group_attrs(pyramid.group, _n5_attrs(pyramid.geometry) | {"multiScale": True, "scales": scales})
 
 
 def paintera_level_attrs(pyramid: Pyramid, number: int) -> dict[str, Any]:
     """Viewers multiply a level's `resolution` by its factors, so it is that of the finest level."""
-    factors = pyramid.per_axis(pyramid.scales[number], 1)[::-1]
-    return geometry_attrs(pyramid.geometry, "n5") | {"downsamplingFactors": factors}
+    factors = pyramid.geometry.per_axis(pyramid.scales[number], 1)[::-1]
+    return _n5_attrs(pyramid.geometry) | {"downsamplingFactors": factors}
+
+
+def _n5_attrs(geometry: Geometry) -> dict[str, Any]:
+    """An origin at zero is stated too, since it may replace another."""
+    return {"offset": [0.0] * len(geometry.axes)} | geometry_attrs(geometry, "n5")

@@ -6,7 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from blockseg.errors import DataError
-from blockseg.storage.array import Box, Index
+from blockseg.storage.array import Index
+from blockseg.storage.blocks import Box
 
 
 def read_raw(path: str, offset: int, shape: Index, dtype: np.dtype, box: Box) -> np.ndarray:

@@ -120,13 +120,14 @@ def _calibration(file: tifffile.TiffFile, page: tifffile.TiffPage, number: int) 
             "unit": {axis.lower(): pixels.get(f"PhysicalSize{axis}Unit", "um") for axis in "ZYX"},
         }
     imagej = file.imagej_metadata or {}
-    if "unit" not in imagej and "spacing" not in imagej:  # resolution tags alone are a printer's dots per inch
-        return {}
+    is_calibrated = "unit" in imagej or "spacing" in imagej  # resolution tags alone are a printer's dots per inch
     x, y = (float(f"{1 / density:.7g}") if density else 0 for density in page.resolution)
+    sizes = {"z": abs(imagej.get("spacing", 1.0)), "y": y, "x": x} if is_calibrated else {}
     unit = imagej.get("unit")
     return {
-        "resolution": {"z": abs(imagej.get("spacing", 1.0)), "y": y, "x": x},
+        "resolution": sizes,
         "unit": {"z": imagej.get("zunit", unit), "y": imagej.get("yunit", unit), "x": unit},
+        "origin": {axis: 0 - imagej.get(f"{axis}origin", 0) * sizes.get(axis, 1) for axis in "zyx"},
     }
 
 
@@ -150,12 +151,6 @@ def _keys(file: tifffile.TiffFile) -> list[str]:
     return [""] if count == 1 else [str(number) for number in range(count)]
 
 
-def remove(location: Location) -> None:
-    if location.key:
-        raise DataError(f"{location} is one of several images in its file, so it was not removed.")
-    Path(location.path).unlink()
-
-
 def publish(volume: Volume, destination: Location, attrs: dict[str, Any]) -> None:
     dtype = volume.dtype
     if dtype == np.uint64 and all(plane.max() < 2**32 for plane in _planes(volume)):
@@ -163,10 +158,11 @@ def publish(volume: Volume, destination: Location, attrs: dict[str, Any]) -> Non
     leading = {"Z": volume.shape[0], "C": volume.n_channels}
     leading = {axis: side for axis, side in leading.items() if axis.lower() in volume.axes}
     shape: Index = (*leading.values(), *volume.shape[1:])
-    calibration: dict[str, Any] = {}
-    z, y, x = volume.voxel_size or (1, 1, 1)
-    if volume.voxel_size:
-        calibration = {"spacing": z, "unit": volume.unit or "pixel"}
+    z, y, x = steps = volume.geometry.steps
+    calibration: dict[str, Any] = {"spacing": z, "unit": volume.unit or "pixel"} if volume.voxel_size else {}
+    for axis, start, step in zip("zyx", volume.geometry.origin, steps, strict=True):
+        if start:
+            calibration[f"{axis}origin"] = -start / step  # ImageJ gives the voxel that lies at zero
     with draft_of(destination.path, keep_content=False) as draft:
         tifffile.imwrite(
             draft,

@@ -14,7 +14,8 @@ import numpy as np
 import tifffile
 
 from blockseg.errors import DataError
-from blockseg.storage.array import Array, Box, Index, box_shape, chunks_in
+from blockseg.storage.array import Array, Index, chunks_in
+from blockseg.storage.blocks import Box, box_shape
 from blockseg.storage.location import Location
 from blockseg.storage.raw import read_raw
 

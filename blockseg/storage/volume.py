@@ -8,9 +8,10 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from blockseg.errors import DataError
-from blockseg.storage.array import Array, Box
-from blockseg.storage.datasets import create_array, format_of, open_array
-from blockseg.storage.geometry import Geometry, geometry_attrs, read_geometry
+from blockseg.storage.array import Array
+from blockseg.storage.blocks import Box
+from blockseg.storage.datasets import create_array, open_array
+from blockseg.storage.geometry import Geometry, Lengths, geometry_attrs, read_geometry
 from blockseg.storage.location import Location
 from blockseg.storage.zarr3 import Zarr3Array
 
@@ -22,7 +23,7 @@ class Volume:
         self.array = array
         self.location = array.location
         self.dtype = array.dtype
-        self.axes, self.voxel_size, self.unit = geometry
+        self.geometry = geometry
         sides = dict(zip(self.axes, array.shape, strict=True))
         chunks = dict(zip(self.axes, array.chunks, strict=True))
         self.shape = (sides.get("z", 1), sides["y"], sides["x"])
@@ -42,6 +43,18 @@ class Volume:
                 f"Save the one to work on as a volume of its own.{advice}"
             )
 
+    @property
+    def axes(self) -> str:
+        return self.geometry.axes
+
+    @property
+    def voxel_size(self) -> Lengths | None:
+        return self.geometry.voxel_size
+
+    @property
+    def unit(self) -> str | None:
+        return self.geometry.unit
+
     def __repr__(self) -> str:
         return f"<Volume {self.location} {self.shape} {self.dtype}>"
 
@@ -51,9 +64,7 @@ class Volume:
         del form.array
         z, y, x = (-(-side // factor) for side, factor in zip(self.shape, scale, strict=True))
         form.shape = (z, y, x)
-        if self.voxel_size:
-            depth, height, width = (size * factor for size, factor in zip(self.voxel_size, scale, strict=True))
-            form.voxel_size = (depth, height, width)
+        form.geometry = self.geometry.coarser(scale) if self.voxel_size else Geometry(self.axes)
         return form
 
     def read(self, box: Box) -> np.ndarray:
@@ -92,8 +103,7 @@ def open_volume(
     if voxel_size is not None:
         if len(voxel_size) != 3 or not all(0 < size < math.inf for size in voxel_size):
             raise DataError(f"The voxel size of {location} must be three positive numbers (z, y, x), not {voxel_size}.")
-        z, y, x = map(float, voxel_size)
-        geometry = geometry._replace(voxel_size=(z, y, x), unit=None)  # it need not be in the metadata's unit
+        geometry = geometry.resized(voxel_size)._replace(unit=None)  # it need not be in the metadata's unit
     return Volume(array, geometry)
 
 
@@ -107,15 +117,14 @@ def create_volume(
     n_channels: int = 1,
     scratch: bool = False,
 ) -> Volume:
-    """Create a (c,) z, y, x dataset. It takes its voxel size, its unit and being a 2-D image from `like`."""
+    """Create a (c,) z, y, x dataset. It takes its voxel size, unit, origin and being a 2-D image from `like`."""
     is_image = like is not None and "z" not in like.axes and shape[0] == 1
     axes = ("c" if n_channels > 1 else "") + ("yx" if is_image else "zyx")
     sides = dict(zip("czyx", (n_channels, *shape), strict=True))
     chunk_sides = dict(zip("czyx", (1, *chunks), strict=True))
     array = create_array(location, [sides[a] for a in axes], dtype, [chunk_sides[a] for a in axes], scratch=scratch)
-    geometry = Geometry(axes, like.voxel_size, like.unit) if like else Geometry(axes)
+    geometry = like.geometry._replace(axes=axes) if like else Geometry(axes)
     if isinstance(array, Zarr3Array):
         array.name_axes(axes)
-    kind = "n5" if array.lists_x_first else "hdf5" if format_of(array.location) == "hdf5" else "zarr"
-    array.update_attrs(geometry_attrs(geometry, kind))
+    array.update_attrs(geometry_attrs(geometry, "n5" if array.lists_x_first else "zarr"))
     return Volume(array, geometry)

@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from blockseg.storage.array import Box, Index
+from blockseg.storage.array import Index
+from blockseg.storage.blocks import Box
 from blockseg.storage.chunked import FolderArray
 from blockseg.storage.nodes import Node, explained
 

@@ -1,10 +1,9 @@
-"""Writing and reading N5, Zarr and HDF5, checked against other libraries."""
+"""Writing and reading N5 and Zarr, checked against other libraries."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import h5py
 import numpy as np
 import pytest
 import z5py
@@ -17,9 +16,7 @@ from blockseg.errors import DataError
 from blockseg.storage import Location, create_array, exists, open_array, remove
 
 DATA = np.random.default_rng(0).integers(0, 2**64, (7, 10, 13), dtype="uint64")
-FOLDERS = ["a.n5", "a.zarr", "v3.zarr"]
-every_format = pytest.mark.parametrize("container", [*FOLDERS, "a.h5"])
-folder_formats = pytest.mark.parametrize("container", FOLDERS)
+every_format = pytest.mark.parametrize("container", ["a.n5", "a.zarr", "v3.zarr"])
 
 
 def place(folder, container, key="group/data"):
@@ -43,7 +40,7 @@ def first_chunk(array):
 def test_another_library_reads_what_was_written(tmp_path, container, scratch):
     location = place(tmp_path, container)
     filled(location, scratch=scratch).update_attrs({"maxId": 2**63 + 5})
-    opener = {".n5": z5py.File, ".zarr": zarr.open_group, ".h5": h5py.File}[location.suffix]
+    opener = {".n5": z5py.File, ".zarr": zarr.open_group}[location.suffix]
     dataset = opener(location.path, mode="r")["group"]["data"]
     assert_array_equal(dataset[:], DATA)
     assert dataset.attrs["maxId"] == 2**63 + 5
@@ -120,7 +117,7 @@ def test_attributes_come_back(tmp_path, container):
     assert open_array(array.location).attrs == {"first": 1} | attrs
 
 
-@folder_formats
+@every_format
 @pytest.mark.parametrize("scratch", [False, True])
 @pytest.mark.parametrize("kept", [0, 3, 60])
 def test_truncated_chunk_is_named_and_can_be_overwritten(tmp_path, container, scratch, kept):
@@ -152,6 +149,7 @@ def test_identity_finds_the_few_chunks_of_a_huge_volume(tmp_path, container):
         array[7000:7001, 13:14, 101:102] = np.full((1, 1, 1), value, "uint8")
         seen.add(array.identity())
     assert len(seen) == 3
+    assert list(array.stored_chunks()) == [(218, 0, 3)]
 
 
 @every_format
@@ -168,7 +166,7 @@ def test_groups_are_neither_removed_nor_replaced(tmp_path, container):
     assert_array_equal(filled(location.parent)[:], DATA)
 
 
-@folder_formats
+@every_format
 def test_dataset_with_other_files_is_not_removed(tmp_path, container):
     array = filled(place(tmp_path, container))
     Path(str(array.location), "notes.txt").write_text("mine")

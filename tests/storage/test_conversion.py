@@ -108,6 +108,21 @@ def test_convert_follows_changed_options(export, tmp_path):
     assert_array_equal(zarr.open_array(target)[:], IMAGE[1].T)
 
 
+@pytest.mark.parametrize("name", ["out.zarr/x", "out.n5/x"])
+def test_origin_reaches_every_level_and_follows_the_input(tmp_path, name):
+    group = zarr.create_group(tmp_path / "in.zarr", zarr_format=2)
+    group.create_array("0", data=np.tile(IMAGE[0], (1, 1, 8)))
+    axes = [{"name": name, "type": "space", "unit": "nanometer"} for name in "zyx"]
+    for start in ([40, -5, 2], [0, 0, 0]):
+        steps = [{"type": "scale", "scale": [20, 2, 2]}, {"type": "translation", "translation": start}]
+        pyramid = {"axes": axes, "datasets": [{"path": "0", "coordinateTransformations": steps}]}
+        group.attrs["multiscales"] = [pyramid | {"coordinateTransformations": [{"type": "scale", "scale": [2, 2, 2]}]}]
+        assert convert(tmp_path / "in.zarr", tmp_path / name, "--pyramid").exit_code == 0
+        for level, shift in [("s0", [0, 0, 0]), ("s1", [0, 2, 2])]:
+            origin = open_volume(Location.parse(tmp_path / name / level)).geometry.origin
+            assert_array_equal(origin, np.multiply(start, 2) + shift)
+
+
 def test_pyramid_follows_a_corrected_voxel_size(export, tmp_path):
     for options, expected in [((), ((2, 0.5, 0.25), "um")), (("--voxel-size", "40,4,4"), ((40, 4, 4), None))]:
         assert convert(export, tmp_path / "out.zarr", "--pyramid", *options).exit_code == 0
@@ -132,6 +147,33 @@ def test_convert_refuses(export, tmp_path, arguments, message):
     assert result.exit_code
     assert message in result.output
     assert export.read_bytes() == before
+
+
+@pytest.fixture
+def slices(tmp_path):
+    (tmp_path / "slices").mkdir()
+    for z, plane in enumerate(IMAGE[0]):
+        tifffile.imwrite(tmp_path / f"slices/z{z}.tif", plane)
+    (tmp_path / "link").symlink_to("slices")
+    return tmp_path / "slices"
+
+
+@pytest.mark.parametrize("name", ["slices/out.tif", "slices/z3.tif", "link/z11.tif"])
+def test_output_cannot_join_the_slices_of_the_input(slices, tmp_path, name):
+    assert "one of the slices" in convert(slices, tmp_path / name, "--overwrite").output
+    assert_array_equal(open_volume(Location.parse(slices)).read(ALL), IMAGE[0])
+
+
+def test_container_may_lie_among_the_slices(slices):
+    assert convert(slices, slices / "out.zarr/x").exit_code == 0
+    assert_array_equal(zarr.open_array(slices / "out.zarr/x")[:], IMAGE[0])
+
+
+def test_faulty_slice_stops_the_run_before_any_job(slices, project):
+    tifffile.imwrite(slices / "z7.tif", IMAGE[0, 0, 1:])
+    with pytest.raises(DataError, match=r"z7\.tif is uint8 \(20, 37\)"):
+        run(blockseg.ConversionWorkflow(**project.common, **project.at(output="x"), input_path=slices, input_key=""))
+    assert not project.submitted_jobs()
 
 
 def test_convert_resumes_after_a_repair(project):
@@ -211,6 +253,8 @@ def test_levels_are_added_to_a_pyramid_in_place(project):
 
     with pytest.raises(DataError, match="did not write"):
         run(downscaling(project, input_key="pyramid/s0"))
+    with pytest.raises(DataError, match=r"s1 has shape \(11, 11, 19\), but scale_factors give \(6, 11, 19\)"):
+        run(downscaling(project, input_key="pyramid/s0", skip_existing_levels=True, scale_factors=[2, 2]))
     run(downscaling(project, input_key="pyramid/s0", skip_existing_levels=True))
     assert_array_equal(project.get("pyramid/s1"), IMAGE[:, :, ::2, ::2])
     assert project.attrs("pyramid/s0") == {}
@@ -243,11 +287,12 @@ def test_wrong_pyramid_arguments(project, arguments, message):
     assert not project.submitted_jobs()
 
 
-def test_pyramid_from_elsewhere_is_kept(project):
+@pytest.mark.parametrize("skip", [False, True])
+def test_pyramid_from_elsewhere_is_kept(project, skip):
     project.put("raw", IMAGE[0])
     theirs = {"multiscales": [{"datasets": [{"path": "0"}]}]}
     zarr.open_group(project.root / "out.zarr", zarr_format=2).attrs.update(theirs)
     output = {"output_path": project.root / "out.zarr", "output_key_prefix": "", "metadata_format": "ome.zarr"}
     with pytest.raises(BlocksegError, match="did not write"):
-        run(downscaling(project, **output))
+        run(downscaling(project, **output, skip_existing_levels=skip))
     assert zarr.open_group(project.root / "out.zarr").attrs.asdict() == theirs

@@ -152,6 +152,38 @@ def test_hdf5_faults_are_named(tmp_path):
         volume_at(path / "odd")
 
 
+def test_identity_finds_the_few_chunks_of_a_huge_hdf5_dataset(tmp_path):
+    seen = []
+    for value in (0, 1, 2):
+        with h5py.File(tmp_path / "a.h5", "a") as file:
+            dataset = file.require_dataset("x", (20000,) * 3, "uint8", chunks=(32,) * 3, compression="gzip")
+            if value:
+                dataset[7000, 13, 101] = value
+        array = volume_at(tmp_path / "a.h5").array
+        assert array.holds_data() == bool(value)
+        assert list(array.stored_chunks()) == [(218, 0, 3)] * bool(value)
+        seen.append(array.identity())
+    assert len(set(seen)) == 3
+
+
+@pytest.mark.parametrize("name", [".", "parts/b.h5", "/moved/from/here/c.h5"])
+def test_virtual_hdf5_dataset_needs_its_sources(tmp_path, name):
+    source = tmp_path / {".": "a.h5", "parts/b.h5": name}.get(name, "c.h5")
+    source.parent.mkdir(exist_ok=True)
+    with h5py.File(source, "w") as file:
+        file["part"] = STACK
+    with h5py.File(tmp_path / "a.h5", "a") as file:
+        layout = h5py.VirtualLayout(STACK.shape, STACK.dtype)
+        layout[:] = h5py.VirtualSource(name, "part", STACK.shape)
+        file.create_virtual_dataset("x", layout)
+    volume_at(tmp_path / "a.h5/x").array.check()
+    assert_holds(volume_at(tmp_path / "a.h5/x"), STACK)
+    with h5py.File(source, "a") as file:
+        file.move("part", "renamed")
+    with pytest.raises(DataError, match="part is missing"):
+        volume_at(tmp_path / "a.h5/x").array.check()
+
+
 TIFF_KINDS = {
     "contiguous": {},
     "big-endian": {"byteorder": ">"},

@@ -86,6 +86,7 @@ def test_reading_from_a_web_server(web, tmp_path, name):
     local = filled(Location.parse(tmp_path / name))
     array = open_array(Location.parse(f"{web.url}/{name.replace(' ', '%20')}"))
     assert_array_equal(array[2:, 5:, :], DATA[2:, 5:])
+    assert list(array.stored_chunks()) == sorted(local.stored_chunks())
     before = array.identity()
     local[:] = DATA + 1
     assert array.identity() != before

@@ -30,10 +30,15 @@ MARK = {"blockseg": {"format": 1, "stage": "é"}, "maxId": 999}
 
 
 def stored(path, data=DATA[0], **attrs):
-    array = create_array(Location.parse(path), data.shape, data.dtype, data.shape)
-    array[:] = data
-    array.update_attrs(attrs)
-    return array.location
+    location = Location.parse(path)
+    if has_one_writer(location):
+        with h5py.File(location.path, "a") as file:
+            file.create_dataset(location.key, data=data).attrs.update(attrs)
+    else:
+        array = create_array(location, data.shape, data.dtype, data.shape)
+        array[:] = data
+        array.update_attrs(attrs)
+    return location
 
 
 @pytest.mark.parametrize(
@@ -97,12 +102,34 @@ def test_keys(tmp_path, container):
         ("a.n5", {"transform": {"axes": ["z", "y", "x"], "scale": [40, 5, 4], "units": ["nm"] * 3}}, "nm"),
     ],
 )
-@pytest.mark.parametrize("output", ["b.n5/x", "b.zarr/x", "b.h5/x"])
+@pytest.mark.parametrize("output", ["b.n5/x", "b.zarr/x"])
 def test_voxel_size_is_read_and_carried_over(tmp_path, container, attrs, unit, output):
     source = open_volume(stored(tmp_path / container / "raw", **attrs))
     create_volume(Location.parse(tmp_path / output), source.shape, "uint8", (4, 4, 4), like=source, n_channels=2)
     for volume in (source, open_volume(Location.parse(tmp_path / output))):
         assert (volume.voxel_size, volume.unit) == ((40, 5, 4), unit)
+
+
+@pytest.mark.parametrize(
+    ("container", "attrs", "origin"),
+    [
+        ("a.h5", {"resolution": [40, 5, 4], "offset": [80, -15, 2]}, (80, -15, 2)),
+        ("a.h5", {"resolution": [40, 5, 4], "offset": 100}, (0, 0, 0)),
+        ("a.zarr", {"offset": [8, 0, 2]}, (8, 0, 2)),
+        ("a.zarr", {"resolution": [1, 5, 4], "units": ["um", "nm", "nm"], "offset": [2, 5, 4]}, (2000, 5, 4)),
+        ("a.n5", {"resolution": [4, 5, 40], "offset": [2, 0, 80], "downsamplingFactors": [2, 2, 1]}, (80, 2.5, 4)),
+        ("a.n5", {"transform": {"axes": list("zyx"), "scale": [4, 5, 4], "translate": [8, 0, 2]}}, (8, 0, 2)),
+    ],
+)
+@pytest.mark.parametrize("output", ["b.h5/x", "b.tif"])
+def test_origin_is_read_and_carried_over(tmp_path, container, attrs, origin, output):
+    source = open_volume(stored(tmp_path / container / "raw", **attrs))
+    copy = create_volume(
+        Location.parse(tmp_path / "b.n5/x"), source.shape, "uint8", (4, 4, 4), like=source, n_channels=2
+    )
+    publish(copy.location, Location.parse(tmp_path / output), {})
+    for location in (source.location, copy.location, Location.parse(tmp_path / output)):
+        assert open_volume(location).geometry.origin == origin
 
 
 @pytest.mark.parametrize("resolution", ["high", [0, 0, 0], [1, 2], [None, 1, 1], {"a": 1}])
@@ -111,12 +138,12 @@ def test_meaningless_voxel_size_is_unknown(tmp_path, resolution):
 
 
 def test_overrides(tmp_path):
-    location = stored(tmp_path / "a.h5/x", DATA.transpose(1, 2, 3, 0), element_size_um=[3, 2, 1])
+    location = stored(tmp_path / "a.zarr/x", DATA.transpose(1, 2, 3, 0), resolution=[3, 2, 1], offset=[3, 4, -5])
     with pytest.raises(DataError, match=r"channels came last.*zyxc or czyx"):
         open_volume(location)
     assert open_volume(location, axes="czyx").n_channels == 7
     volume = open_volume(location, axes="zyxc", voxel_size=(9, 8, 7), writable=True)
-    assert volume.voxel_size == (9, 8, 7)
+    assert (volume.voxel_size, volume.geometry.origin) == ((9, 8, 7), (9, 16, -35))
     assert_array_equal(volume.read_channels(ALL), DATA)
     volume.write(ALL, DATA + 1)
     assert_array_equal(volume.array[:], DATA.transpose(1, 2, 3, 0) + 1)
@@ -183,6 +210,25 @@ def test_tiff_keeps_every_value(tmp_path, data):
     publish(source, Location(str(tmp_path / "a.tif")), {})
     result = open_volume(Location(str(tmp_path / "a.tif")))
     assert_array_equal(result.read_channels(ALL), open_volume(source).read_channels(ALL), strict=True)
+
+
+@pytest.mark.parametrize("shape", [(0, 2), (9,)])
+def test_tables_and_attributes_reach_hdf5(tmp_path, shape):
+    attrs = {"blockseg": {"of": [1, None]}, "offsets": [[0, -1]], "name": "é", "maxId": 2**63 + 5, "no": None}
+    table, destination = np.ones(shape, "float32"), Location.parse(tmp_path / "a.h5/x")
+    publish(stored(tmp_path / "a.n5/x", table), destination, attrs)
+    assert_array_equal(open_array(destination)[:], table, strict=True)
+    assert open_array(destination).attrs == attrs
+
+
+def test_hdf5_groups_and_datasets_are_not_written_over(tmp_path, staged):
+    location = stored(tmp_path / "a.h5/group/x")
+    for destination, message in [(location.parent, "holds 'x'"), (location.child("y"), "inside the dataset")]:
+        with pytest.raises(DataError, match=message):
+            publish(staged.location, destination, {})
+    with pytest.raises(DataError, match="in place"):
+        open_array(location, writable=True)
+    assert_array_equal(open_array(location)[:], DATA[0])
 
 
 def test_failed_publish_leaves_the_file_as_it_was(tmp_path, staged):
