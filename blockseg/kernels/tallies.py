@@ -77,6 +77,18 @@ def join(rows: Columns, *keys: str, **methods: np.ufunc) -> Columns:
     }
 
 
+def links_to_first(pairs: np.ndarray) -> np.ndarray:
+    """Return a row of (first, id), sorted by id, for each id that a chain of pairs connects to a lower one."""
+    from bioimage_cpp.utils import UnionFind
+
+    ids, ends = np.unique(pairs, return_inverse=True)
+    sets = UnionFind(len(ids))
+    sets.merge(ends.reshape(-1, 2).astype(np.uint64))
+    _, firsts, groups = np.unique(sets.element_labeling(), return_index=True, return_inverse=True)
+    links = np.column_stack([ids[firsts[groups]], ids])
+    return links[links[:, 0] != ids]
+
+
 def majorities(overlaps: Columns, ignore_label: int | None) -> Columns:
     """Return for each id of sorted overlaps its size, and the label that covers most of it with that overlap.
 

@@ -10,19 +10,17 @@ from typing import Any
 import numpy as np
 
 from blockseg import storage
-from blockseg.engine.config_files import config_path
 from blockseg.engine.parameters import KeyParameter, PathParameter
 from blockseg.engine.products import Folder, Product, fit
 from blockseg.errors import DataError
 from blockseg.kernels.tallies import Columns, first_rows, join
 from blockseg.stages.configs import FindLabelingConfig, FindUniquesConfig
-from blockseg.stages.id_outputs import ROWS_PER_UNIT
 from blockseg.stages.id_tables import MergeRanges, TableStage, check_labels
 from blockseg.stages.pickled_ids import load_pickled_ids
 from blockseg.stages.relabel import Rewrite
+from blockseg.stages.rows import ROWS_PER_UNIT
 from blockseg.storage import Array, Location
 from blockseg.storage.blocks import Block
-from blockseg.storage.labels import read_labels
 from blockseg.storage.store import Store
 
 _MEMORY_PER_PICKLED_BYTE = 20
@@ -151,7 +149,7 @@ class WriteAssigned(_Assigning, Rewrite):
         super().check()
         check_labels(self, self.location("input"))
         if self.offset_path:
-            self._shifted(np.empty(0, np.uint64), self.grid.block(0))
+            _ = self._offsets
         if self.in_place and (maker := self.maker_of(self.table.store.location)) and maker.complete():
             largest, dtype = self.table.store.attrs["largest_label"], storage.open_array(self.result.location).dtype
             try:
@@ -161,23 +159,9 @@ class WriteAssigned(_Assigning, Rewrite):
                     f"The new id {largest} does not fit the {dtype} of {self.result.location}. Give another output_key."
                 ) from None
 
-    def process_block(self, block: Block) -> int:
-        from blockseg.kernels.regions import compact
-
-        ids, ranks = compact(read_labels(self.source, block.box))
-        table = np.r_[np.uint64(0), self.new_ids(self._shifted(ids, block) if self.offset_path else ids)]
-        self.write(block, table[ranks])
-        return int(table.max())
+    def new_ids_in(self, block: Block, ids: np.ndarray) -> np.ndarray:
+        return self.new_ids((ids + self._offsets[block.id]) * (ids != 0) if self.offset_path else ids)
 
     def new_ids(self, ids: np.ndarray) -> np.ndarray:
         rows = self.table.find(ids)
-        missing = ids[(rows < 0) & (ids != 0)]
-        if len(missing) and not self.config.allow_empty_assignments:
-            raise DataError(
-                f"{self.location('assignment')} has no new id for {missing[0]}. Add it, or keep such ids as they are "
-                f'with "allow_empty_assignments": true in {config_path(self.config_dir, "write")}.'
-            )
-        return np.where(rows < 0, ids, self.table.take("labels", rows))
-
-    def _shifted(self, ids: np.ndarray, block: Block) -> np.ndarray:
-        return (ids + self._offsets[block.id]) * (ids != 0)
+        return self.with_missing(ids, self.table.take("labels", rows), rows < 0, self.location("assignment"))

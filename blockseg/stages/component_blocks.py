@@ -2,19 +2,18 @@
 
 import warnings
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from blockseg import storage
+from blockseg.engine.config_files import config_path
 from blockseg.engine.parameters import JsonParameter
 from blockseg.engine.products import Folder, Product
 from blockseg.errors import BlocksegWarning, ConfigError, DataError
-from blockseg.stages.components import ComponentStage
+from blockseg.stages.components import ComponentSource
 from blockseg.stages.label_configs import ComponentBlocksConfig
 from blockseg.stages.maps import MaskedStage
-from blockseg.storage import Volume
 from blockseg.storage.blocks import Block, Box, box_within
 from blockseg.storage.labels import first_position, read_labels
 from blockseg.storage.tables import write_table
@@ -23,12 +22,11 @@ _COMPARISONS: dict[str, np.ufunc] = {"greater": np.greater, "less": np.less, "eq
 _SIGMAS_OF_CONTEXT = 4
 
 
-class ComponentBlocks(ComponentStage, MaskedStage):
+class ComponentBlocks(ComponentSource, MaskedStage):
     name = "connected_component_blocks"
     config_classes = (ComponentBlocksConfig,)
     bytes_per_voxel = 32
 
-    threshold = JsonParameter(default=None)
     threshold_mode = JsonParameter(default=None)
     channel = JsonParameter(default=None)
 
@@ -37,10 +35,6 @@ class ComponentBlocks(ComponentStage, MaskedStage):
 
     def settings(self) -> dict[str, Any]:
         return super().settings() | self.global_config.model_dump(include={"value_range", "axes"}, exclude_none=True)
-
-    @cached_property
-    def source(self) -> Volume:
-        return storage.open_volume(self.location("input"), axes=self.global_config.axes)
 
     @property
     def _halo(self) -> list[int]:
@@ -59,6 +53,12 @@ class ComponentBlocks(ComponentStage, MaskedStage):
             type(self.threshold) in (int, float) and np.isfinite(float(self.threshold))
         ):
             raise ConfigError(f"threshold must be None or a number, not {self.threshold!r}.")
+        if self.threshold is not None and self.global_config.invert_inputs:
+            message = (
+                f'"invert_inputs" in {config_path(self.config_dir, "global")} has no effect on connected components: '
+                "threshold and threshold_mode apply to the map as it is stored."
+            )
+            warnings.warn(message, BlocksegWarning, stacklevel=1)
         if not self.maker_of(self.location("input")):
             self._check_input()
 

@@ -1,5 +1,6 @@
 """Joins the pieces that touch across block faces into connected components, and writes those."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -7,24 +8,26 @@ from typing import Any
 import numpy as np
 
 from blockseg import storage
-from blockseg.engine.block_stage import VolumeStage
+from blockseg.engine.block_stage import BlockStage, VolumeStage
+from blockseg.engine.parameters import JsonParameter
 from blockseg.engine.products import Folder, Product
-from blockseg.kernels.tallies import first_rows, join
+from blockseg.kernels.tallies import first_rows, join, links_to_first
 from blockseg.stages.configs import WriteConfig
-from blockseg.stages.id_outputs import WriteRows
+from blockseg.stages.id_outputs import WriteTable
 from blockseg.stages.id_tables import TableStage
 from blockseg.stages.label_configs import MergeAssignmentsConfig, MergeFacesConfig
 from blockseg.storage import Location, Volume
 from blockseg.storage.blocks import Block, Grid
 from blockseg.storage.graph import Numbering
 from blockseg.storage.store import Store
-from blockseg.storage.tables import write_table
+from blockseg.storage.tables import write_parcels, write_table
 
-_BYTES_PER_CONTACT = 130
+ROWS_PER_RANGE = 2**19  # pieces and contacts
+_BYTES_PER_ROW = 200
 
 
 class ComponentStage(TableStage):
-    """Pieces are numbered from 1, block by block. The table lists those that are joined to an earlier piece."""
+    """Pieces are numbered from 1, block by block. The table has the component of each, in a file per range."""
 
     @property
     def pieces(self) -> Store:
@@ -42,18 +45,19 @@ class ComponentStage(TableStage):
     def numbering(self) -> Numbering:
         return Numbering(self.pieces["index"]["blocks"], self.pieces["index"]["offsets"])
 
+    @cached_property
+    def ranges(self) -> Numbering:
+        """Stretches of pieces, from 0, that consist of whole blocks and are small enough to merge at once."""
+        offsets = self.contacts["index"]["offsets"]
+        return Numbering(np.arange(len(offsets) - 1), offsets)
+
     @property
     def n_components(self) -> int:
-        return len(self.numbering) - self.table.store["joined"].length("pieces")
+        return self.table.store.attrs["maxId"]
 
-    def components_of(self, start: int, stop: int) -> np.ndarray:
-        """Return the components of these pieces. They count from 1 in the order of their first pieces."""
-        joined = self.table.store["joined"]
-        first, last = np.searchsorted(joined.mapped("pieces"), [start, stop])
-        pieces, later = np.arange(start, stop), joined.rows("pieces", first, last)
-        components = pieces - first - np.searchsorted(later, pieces)
-        components[later - start] = joined.rows("components", first, last)
-        return components.astype(np.uint64)
+    def components_of(self, pieces: np.ndarray) -> np.ndarray:
+        """Return the components, which count from 1 in the order of their first pieces."""
+        return self.ranges.gather(self.table.store, "components", pieces, np.uint64)
 
 
 class MergeFaces(ComponentStage):
@@ -97,13 +101,22 @@ class MergeFaces(ComponentStage):
         return sum(map(len, found))
 
     def finish(self, results: dict[int, Any]) -> None:
-        blocks = np.array([block for block, count in results.items() if count], np.int64)
-        write_table(self.contacts.file("index"), blocks=blocks)
-        self.contacts.update_attrs({"count": sum(results.values())})
+        contacts = np.array([results.get(block, 0) for block in self.numbering.blocks.tolist()], np.int64)
+        rows, first_pieces = contacts + np.diff(self.numbering.offsets), self.numbering.offsets[:-1] + 1
+        ranges = (np.cumsum(rows) - rows) // ROWS_PER_RANGE
+        offsets = np.unique(np.r_[0, first_pieces[first_rows(ranges)[1:]], len(self.numbering) + 1])
+        blocks, first_pieces = self.numbering.blocks[contacts > 0], first_pieces[contacts > 0]
+        write_table(self.contacts.file("index"), offsets=offsets, blocks=blocks, first_pieces=first_pieces)
+        self.contacts.update_attrs({"most_rows": int(rows.max())})
 
 
 class MergeAssignments(ComponentStage):
-    """One job, which holds only the pieces that touch another across a block face."""
+    """One job, which holds one range at a time.
+
+    From the last range to the first, it links each piece to the first piece that it is known to be connected to. The
+    links of pieces in earlier ranges are left on disk, as contacts for those. It then numbers the ranges from the first
+    to the last: a piece without a link starts a component, and any other takes the number at the end of its link.
+    """
 
     name = "merge_assignments"
     config_classes = (MergeAssignmentsConfig,)
@@ -115,39 +128,72 @@ class MergeAssignments(ComponentStage):
         return [Folder(self.table.store)]
 
     def memory(self) -> float:
-        return 1.0 + _BYTES_PER_CONTACT * self.contacts.attrs.get("count", 0) / 2**30
+        return 1.0 + _BYTES_PER_ROW * self.contacts.attrs.get("most_rows", 0) / 2**30
 
-    def process(self, unit: int) -> None:
-        from bioimage_cpp.utils import UnionFind
+    def process(self, unit: int) -> int:
+        store, numbers = self.table.store, self.ranges.blocks.tolist()
+        senders: dict[int, list[int]] = defaultdict(list)
+        for number in reversed(numbers):
+            received = [store[f"links_{sender}"].parcel(number, "links")[0] for sender in senders[number]]
+            links = links_to_first(np.concatenate([np.empty((0, 2), np.int64), *self._contacts_of(number), *received]))
+            for address in write_parcels(store.file(f"links_{number}"), self.ranges.owners(links[:, 1]), links=links):
+                senders[address].append(number)
+        count = 0
+        for number in numbers:
+            count = self._write_components(number, count)
+            store.file(f"links_{number}").unlink()
+        return count - 1  # piece 0 is the background
 
-        parts = [self.contacts[block]["pairs"] for block in self.contacts["index"]["blocks"]]
-        pieces, ends = np.unique(np.concatenate([np.empty((0, 2), np.int64), *parts]), return_inverse=True)
-        sets = UnionFind(len(pieces))
-        sets.merge(ends.reshape(-1, 2).astype(np.uint64))
-        _, firsts, groups = np.unique(sets.element_labeling(), return_index=True, return_inverse=True)
-        later = firsts[groups] != np.arange(len(pieces))
-        numbers = pieces[firsts] - np.cumsum(later)[firsts]
-        write_table(self.table.store.file("joined"), pieces=pieces[later], components=numbers[groups[later]])
+    def _contacts_of(self, number: int) -> list[np.ndarray]:
+        index = self.contacts["index"]
+        start, stop = np.searchsorted(index.mapped("first_pieces"), self.ranges.offsets[number : number + 2])
+        return [self.contacts[block]["pairs"] for block in index.rows("blocks", start, stop)]
+
+    def _write_components(self, number: int, count: int) -> int:
+        """Return how many components there are, up to the end of this range."""
+        span, links = self.ranges.span(number), self.table.store[f"links_{number}"].parcel(number, "links")[0]
+        firsts, later = links.T - span.start
+        is_first, inside = np.ones(len(span), bool), firsts >= 0
+        is_first[later] = False
+        components = (count - 1 + np.cumsum(is_first)).astype(np.uint64)
+        components[later[inside]] = components[firsts[inside]]
+        components[later[~inside]] = self.components_of(links[~inside, 0])
+        write_table(self.table.store.file(number), components=components)
+        return count + int(is_first.sum())
+
+    def finish(self, results: dict[int, Any]) -> None:
+        self.table.store.update_attrs({"maxId": results[0]})
 
 
-class WriteComponentTable(ComponentStage, WriteRows):
+class WriteComponentTable(ComponentStage, WriteTable):
     name = "write_component_table"
     config_classes = (MergeAssignmentsConfig,)
 
-    def inputs(self) -> Sequence[Location | Store]:
-        return [self.pieces, self.table.store]
+    def inputs(self) -> Sequence[Store]:
+        return [self.pieces, self.contacts, self.table.store]
 
     def shape(self) -> tuple[int, ...]:
         return (len(self.numbering) + 1,)
 
     def rows(self, start: int, stop: int) -> np.ndarray:
-        return self.components_of(start, stop)
+        return self.components_of(np.arange(start, stop))
 
     def attrs(self) -> dict[str, Any]:
         return {"layout": "dense", "maxId": self.n_components}
 
 
-class WriteComponents(ComponentStage, VolumeStage):
+class ComponentSource(ComponentStage, BlockStage):
+    """The input is a map if there is a threshold, and else labels."""
+
+    threshold = JsonParameter(default=None)
+
+    @cached_property
+    def source(self) -> Volume:
+        axes = None if self.threshold is None else self.global_config.axes
+        return storage.open_volume(self.location("input"), axes=axes)
+
+
+class WriteComponents(ComponentSource, VolumeStage):
     """Its input only lends its form."""
 
     name = "write_components"
@@ -155,11 +201,7 @@ class WriteComponents(ComponentStage, VolumeStage):
     bytes_per_voxel = 20
 
     def inputs(self) -> Sequence[Location | Store]:
-        return [self.pieces, self.table.store]
-
-    @cached_property
-    def source(self) -> Volume:
-        return storage.open_volume(self.location("input"), axes=self.global_config.axes)
+        return [self.pieces, self.contacts, self.table.store]
 
     def chunks(self) -> Sequence[int] | None:
         return self.config.chunks
@@ -167,7 +209,7 @@ class WriteComponents(ComponentStage, VolumeStage):
     def compute(self, block: Block) -> np.ndarray:
         if not (span := self.numbering.span(block.id)):
             return np.zeros(block.shape, np.uint64)
-        table = np.r_[np.uint64(0), self.components_of(span.start + 1, span.stop + 1)]
+        table = np.r_[np.uint64(0), self.components_of(np.arange(span.start, span.stop) + 1)]
         return table[storage.open_volume(self.pieces_location).read(block.box)]
 
     def finish(self, results: dict[int, Any]) -> dict[str, Any]:

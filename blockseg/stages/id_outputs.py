@@ -2,80 +2,33 @@
 
 import hashlib
 from collections.abc import Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
 
-from blockseg import storage
 from blockseg.engine.parameters import KeyParameter, PathParameter
-from blockseg.engine.products import MARK, Dataset, Layout, Product, fit, new_mark
+from blockseg.engine.products import MARK, Product, new_mark
 from blockseg.engine.run_folder import RunFolder
 from blockseg.engine.stage import digest
 from blockseg.errors import DataError
 from blockseg.stages.id_tables import TableStage
-from blockseg.stages.write import is_dense
+from blockseg.stages.rows import WriteRows, is_dense
 from blockseg.storage import Location
 from blockseg.storage.files import read_json, write_json
 from blockseg.storage.nodes import open_node
 from blockseg.storage.store import Store
 
-ROWS_PER_CHUNK, ROWS_PER_UNIT = 2**17, 2**20
 
-
-class WriteRows(TableStage):
-    """Writes the array `output_path/output_key` from a table, a stretch of rows at a time."""
-
-    unit_name = "range"
-    dtype: DTypeLike = "uint64"
-
+class WriteTable(TableStage, WriteRows):
     output_path = PathParameter()
     output_key = KeyParameter()
 
-    def shape(self) -> tuple[int, ...]:
-        raise NotImplementedError
-
-    def rows(self, start: int, stop: int) -> np.ndarray:
-        raise NotImplementedError
-
-    def attrs(self) -> dict[str, Any]:
-        return {"layout": "sparse"}
-
-    def inputs(self) -> Sequence[Location | Store]:
+    def inputs(self) -> Sequence[Store]:
         return [self.table.store]
 
-    def products(self) -> Sequence[Product]:
-        return [self.result]
 
-    def memory(self) -> float:
-        return 1.0
-
-    @cached_property
-    def result(self) -> Dataset:
-        return Dataset(self.location("output"), self._layout, self.run_folder)
-
-    def _layout(self) -> Layout | None:
-        if (maker := self.maker_of(self.table.store.location)) and not maker.complete():
-            return None
-        shape = self.shape()
-        return Layout(shape, self.dtype, (ROWS_PER_CHUNK, *shape[1:]), (ROWS_PER_UNIT, *shape[1:]))
-
-    def units(self) -> np.ndarray:
-        return np.arange(-(-self.shape()[0] // ROWS_PER_UNIT))
-
-    def process(self, unit: int) -> None:
-        array = storage.open_array(self.result.working, writable=True)
-        start, stop = unit * ROWS_PER_UNIT, min((unit + 1) * ROWS_PER_UNIT, array.shape[0])
-        box = (slice(start, stop), *(slice(0, size) for size in array.shape[1:]))
-        array[box] = fit(self.rows(start, stop), array.dtype, self.result.location)
-
-    def finish(self, results: dict[int, Any]) -> None:
-        self.result.update_attrs(self.attrs())
-
-
-class WritePerId(WriteRows):
+class WritePerId(WriteTable):
     """The id is the row. Where ids are too sparse for that, each that occurs has a row which starts with it."""
 
     def values(self, start: int, stop: int) -> np.ndarray:

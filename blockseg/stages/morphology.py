@@ -15,9 +15,10 @@ from blockseg.engine.parameters import KeyParameter, PathParameter
 from blockseg.engine.products import Product
 from blockseg.errors import DataError
 from blockseg.kernels.tallies import Columns, join, measure
-from blockseg.stages.id_outputs import ROWS_PER_CHUNK, TextFile, WritePerId
+from blockseg.stages.id_outputs import TextFile, WritePerId
 from blockseg.stages.id_tables import MergeRanges, TableStage, TallyBlocks
 from blockseg.stages.label_configs import BlockMorphologyConfig, MergeMorphologyConfig
+from blockseg.stages.rows import ROWS_PER_CHUNK
 from blockseg.storage import Location, Volume
 from blockseg.storage.blocks import Block
 from blockseg.storage.files import replacing

@@ -11,7 +11,7 @@ from blockseg import storage
 from blockseg.engine.parameters import JsonParameter, KeyParameter, PathParameter
 from blockseg.errors import ConfigError
 from blockseg.kernels.tallies import Columns, count_overlaps, join, majorities
-from blockseg.stages.id_outputs import WritePerId, WriteRows
+from blockseg.stages.id_outputs import WritePerId, WriteTable
 from blockseg.stages.id_tables import IdTable, MergeRanges, TallyBlocks, check_labels
 from blockseg.stages.label_configs import BlockOverlapsConfig, MergeOverlapsConfig
 from blockseg.storage import Location
@@ -102,7 +102,7 @@ class WriteNodeLabels(WritePerId):
         return rows
 
 
-class WriteOverlaps(WriteRows):
+class WriteOverlaps(WriteTable):
     """Writes a row of id, label and count for every overlap."""
 
     name = "write_node_labels"

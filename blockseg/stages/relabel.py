@@ -1,19 +1,20 @@
 """Makes ids consecutive, and removes small objects."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any, ClassVar
 
 import luigi
 import numpy as np
 
 from blockseg import storage
+from blockseg.engine.config_files import config_path
 from blockseg.engine.parameters import KeyParameter, PathParameter
 from blockseg.engine.products import Dataset
 from blockseg.errors import DataError
 from blockseg.kernels.tallies import Columns, count_voxels, join
 from blockseg.stages.configs import FindLabelingConfig, FindUniquesConfig, WriteConfig
-from blockseg.stages.id_outputs import WriteRows
+from blockseg.stages.id_outputs import WriteTable
 from blockseg.stages.id_tables import IdTable, MergeRanges, TableStage, TallyBlocks
 from blockseg.stages.in_place import InPlace
 from blockseg.stages.label_configs import BackgroundFilterConfig, FillingFilterConfig, SizeFilterConfig
@@ -59,7 +60,7 @@ class FindLargeObjects(FindLabeling):
         return {"ids": rows["ids"][rows["sizes"] >= self.size_threshold]}
 
 
-class WriteLabeling(WriteRows):
+class WriteLabeling(WriteTable):
     """Writes a row of old and new id for each id."""
 
     name = "write_labeling"
@@ -118,13 +119,14 @@ class FillSmallObjects(WriteListed):
 
     @cached_property
     def _map(self) -> Volume:
-        return storage.open_volume(self.location("hmap"))
+        return storage.open_volume(self.location("hmap"), axes=self.global_config.axes)
 
     def inputs(self) -> Sequence[Location | Store]:
         return [*super().inputs(), self.location("hmap")]
 
     def settings(self) -> dict[str, Any]:
-        return super().settings() | {"invert": bool(self.global_config.invert_inputs)}
+        keys = {"invert_inputs", "channel_begin", "channel_end", "axes"}
+        return super().settings() | self.global_config.model_dump(include=keys, exclude_none=True)
 
     def check(self) -> None:
         super().check()
@@ -151,8 +153,19 @@ class FillSmallObjects(WriteListed):
         self.write(block, table[ranks])
         return int(table.max())
 
+    @cached_property
+    def _channels(self) -> range:
+        count, chosen = self._map.n_channels, slice(self.global_config.channel_begin, self.global_config.channel_end)
+        if (count > 1 and chosen == slice(None)) or (chosen.stop or 0) > count or not range(count)[chosen]:
+            raise DataError(
+                f"The height map {self._map.location} has {count} channel(s). Choose those to average with "
+                f'"channel_begin" and "channel_end", from 0 to {count}, in {config_path(self.config_dir, "global")}.'
+            )
+        return range(count)[chosen]
+
     def _heights(self, box: Box) -> np.ndarray:
-        heights = self._map.read(box).astype(np.float32, copy=False)
+        channels = (self._map.read_channels(box, slice(each, each + 1))[0] for each in self._channels)
+        heights = reduce(np.add, (channel.astype(np.float32, copy=False) for channel in channels))
         if not (finite := np.isfinite(heights)).all():
             position = first_position(~finite, box)[1]
             raise DataError(f"{self._map.location} is NaN or infinite at (z, y, x) = {position}. Repair it.")

@@ -6,12 +6,14 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from blockseg import storage
 from blockseg.engine.block_stage import VolumeStage
+from blockseg.engine.config_files import config_path
 from blockseg.engine.parameters import KeyParameter, PathParameter
-from blockseg.engine.products import Dataset, Layout, Product, fit
+from blockseg.engine.products import fit
+from blockseg.errors import DataError
 from blockseg.stages.configs import WriteConfig
 from blockseg.stages.maps import MaskedStage
+from blockseg.stages.rows import WriteRows, is_dense
 from blockseg.stages.solver_configs import AssignmentsConfig
 from blockseg.stages.solving import ProblemStage
 from blockseg.storage import Location
@@ -21,65 +23,35 @@ from blockseg.storage.node_index import NodeIndex
 from blockseg.storage.problem import Solution
 from blockseg.storage.store import Store
 
-ROWS_PER_CHUNK = 2**19
-_ROWS_PER_UNIT = 4 * ROWS_PER_CHUNK
 
-
-def is_dense(largest_id: int, count: int) -> bool:
-    """Say whether a table per id is stored with the id as its row, or as sorted rows that start with the id."""
-    return largest_id < 4 * count + 2**20
-
-
-class WriteAssignments(ProblemStage):
+class WriteAssignments(ProblemStage, WriteRows):
     name = "write_assignments"
-    unit_name = "range"
     config_classes = (AssignmentsConfig,)
+    destination = "assignment"
 
     assignment_path = PathParameter()
     assignment_key = KeyParameter()
 
-    def inputs(self) -> Sequence[Location | Store]:
+    def inputs(self) -> Sequence[Store]:
         return [self.problem.nodes, self.problem.solution]
 
-    def products(self) -> Sequence[Product]:
-        return [self.result]
-
-    def memory(self) -> float:
-        return 1.0
-
-    @cached_property
-    def result(self) -> Dataset:
-        return Dataset(self.location("assignment"), self._layout, self.run_folder)
-
-    @cached_property
     def shape(self) -> tuple[int, ...]:
         largest, count = self.problem.graph.attrs["maxId"], self.problem.graph.attrs["numberOfNodes"]
         return (largest + 1,) if is_dense(largest, count) else (count, 2)
 
-    def _layout(self) -> Layout | None:
-        if (solver := self.maker_of(self.problem.solution.location)) and not solver.complete():
-            return None
-        return Layout(self.shape, np.uint64, (ROWS_PER_CHUNK, *self.shape[1:]), (_ROWS_PER_UNIT, *self.shape[1:]))
-
-    def units(self) -> np.ndarray:
-        return np.arange(-(-self.shape[0] // _ROWS_PER_UNIT))
-
-    def process(self, unit: int) -> None:
+    def rows(self, start: int, stop: int) -> np.ndarray:
         index, solution = NodeIndex(self.problem.nodes), Solution(self.problem)
-        rows = slice(unit * _ROWS_PER_UNIT, min((unit + 1) * _ROWS_PER_UNIT, self.shape[0]))
-        if len(self.shape) == 1:
-            table = np.zeros(rows.stop - rows.start, np.uint64)
-            for ids, nodes in index.between(rows.start, rows.stop - 1):
-                table[ids - np.uint64(rows.start)] = solution.of_nodes(nodes)
-        else:
-            ids = index.ids_at(rows.start, rows.stop)
-            table = np.column_stack([ids, solution.of_fragments(ids)])
-        array = storage.open_array(self.result.working, writable=True)
-        array[(rows, *(slice(0, size) for size in self.shape[1:]))] = fit(table, array.dtype, self.result.location)
+        if len(self.shape()) == 2:
+            ids = index.ids_at(start, stop)
+            return np.column_stack([ids, solution.of_fragments(ids)])
+        segments = np.zeros(stop - start, np.uint64)
+        for ids, nodes in index.between(start, stop - 1):
+            segments[ids - np.uint64(start)] = solution.of_nodes(nodes)
+        return segments
 
-    def finish(self, results: dict[int, Any]) -> None:
-        layout = "dense" if len(self.shape) == 1 else "sparse"
-        self.result.update_attrs({"maxId": self.problem.solution.attrs["segments"], "layout": layout})
+    def attrs(self) -> dict[str, Any]:
+        layout = "dense" if len(self.shape()) == 1 else "sparse"
+        return {"maxId": self.problem.solution.attrs["segments"], "layout": layout}
 
 
 class Relabelling(MaskedStage, VolumeStage):
@@ -93,16 +65,30 @@ class Relabelling(MaskedStage, VolumeStage):
         """Return the uint64 that replaces each of these sorted ids."""
         raise NotImplementedError
 
+    def new_ids_in(self, block: Block, ids: np.ndarray) -> np.ndarray:
+        return self.new_ids(ids)
+
+    def with_missing(self, ids: np.ndarray, new_ids: np.ndarray, missing: np.ndarray, table: object) -> np.ndarray:
+        """Let the ids that a table is `missing` keep their value, if they are 0 or the config allows it."""
+        if ids[missing].any() and not self.load(WriteConfig).allow_empty_assignments:
+            raise DataError(
+                f"{table} has no new id for {ids[missing].max()} of {self.location('input')}. Check that they belong "
+                'together, or keep such ids as they are with "allow_empty_assignments": true in '
+                f"{config_path(self.config_dir, WriteConfig.file)}."
+            )
+        return np.where(missing, ids, new_ids)
+
     def chunks(self) -> Sequence[int] | None:
         return self.load(WriteConfig).chunks
 
     def process_block(self, block: Block) -> int:
         from blockseg.kernels.regions import compact
 
-        ids, ranks = compact(read_labels(self.source, block.box))
-        if (mask := self.inside(block.box)) is not None:
+        labels, mask = read_labels(self.source, block.box), self.inside(block.box)
+        ids, ranks = compact(labels if mask is None else labels * mask)
+        if mask is not None:
             ranks *= mask
-        table = fit(np.r_[np.uint64(0), self.new_ids(ids)], self.sink.dtype, self.result.location)
+        table = fit(np.r_[np.uint64(0), self.new_ids_in(block, ids)], self.sink.dtype, self.result.location)
         self.sink.write(block.box, table[ranks])
         return int(table.max())
 
@@ -129,4 +115,5 @@ class WriteSegmentation(ProblemStage, Relabelling):
         return Solution(self.problem)
 
     def new_ids(self, ids: np.ndarray) -> np.ndarray:
-        return self._solution.of_fragments(ids)
+        segments = self._solution.of_fragments(ids)
+        return self.with_missing(ids, segments, segments == 0, f"The solution in {self.problem_path}")

@@ -157,4 +157,4 @@ class ConnectedComponentsWorkflow(Workflow):
         yield MergeAssignments, table
         if self.assignment_key:
             yield WriteComponentTable, table | {"output_path": self.output_path, "output_key": self.assignment_key}
-        yield WriteComponents, table | source | self.pair("output")
+        yield WriteComponents, table | source | self.pair("output") | self.given("threshold")

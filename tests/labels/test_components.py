@@ -38,6 +38,28 @@ def test_components_of_labels_equal_those_of_the_whole_array(project, block_shap
     assert np.array_equal(np.unique(project.get("table")), np.unique(found))
 
 
+@pytest.mark.parametrize(("block_shape", "rows", "level"), [((3, 6, 7), 1, 0.68), ((4, 9, 11), 100, 0.6)])
+def test_many_ranges_give_the_components_of_one(project, monkeypatch, block_shape, rows, level):
+    project.configure("global", block_shape=block_shape)
+    noise = np.random.default_rng(0).random(SHAPE, np.float32)  # near the level of percolation, so that they wind
+    noise[3:9, 6:18] = 0
+    at_once = components(project, noise, threshold=level), project.get("table")
+    monkeypatch.setattr("blockseg.stages.components.ROWS_PER_RANGE", rows)
+    found = components(project, noise, threshold=level, tmp_folder=project.root / "ranges")
+    assert len(list(project.root.glob("ranges/scratch/*[0-9a-f]/[0-9]*.table"))) > 8
+    assert_components(found, noise > level)
+    assert np.array_equal(found, at_once[0])
+    assert np.array_equal(project.get("table"), at_once[1])
+
+
+def test_the_settings_of_a_map_leave_labels_alone_and_do_not_invert_unnoticed(project):
+    project.configure("global", axes="zyxc", invert_inputs=True)
+    assert_components(components(project, patches(0)), patches(0))
+    with pytest.warns(BlocksegWarning, match="no effect on connected components"):
+        found = components(project, np.stack([smooth_noise(0), smooth_noise(1)], -1), threshold=0.5, channel=1)
+    assert_components(found, smooth_noise(1) > 0.5)
+
+
 def test_smoothed_threshold_of_averaged_channels_inside_a_mask(project):
     project.configure("global", block_shape=BLOCK_SHAPES[1])
     project.configure("connected_component_blocks", sigma_prefilter=1.2)

@@ -7,7 +7,16 @@ import pytest
 from numpy.testing import assert_array_equal
 from skimage.segmentation import relabel_sequential
 
-from blockseg import BlocksegError, RelabelWorkflow, SizeFilterWorkflow, Write, storage
+from blockseg import (
+    BlocksegError,
+    MulticutWorkflow,
+    RelabelWorkflow,
+    SizeFilterWorkflow,
+    Write,
+    WriteSegmentation,
+    storage,
+    write_problem,
+)
 from blockseg.stages.in_place import InPlace
 from blockseg.stages.pickled_ids import load_pickled_ids
 from blockseg.storage import Location
@@ -59,6 +68,31 @@ def test_neighbours_fill_a_small_object_up_to_the_ridge(project, preserve_zeros,
     places = project.at(input="in", output="out", hmap="map")
     run(project, SizeFilterWorkflow, **places, size_threshold=36, relabel=False, preserve_zeros=preserve_zeros)
     assert_array_equal(project.get("out"), np.tile([5] * 10 + [9] * 7 + [last], (2, 3, 1)))
+
+
+def test_the_height_map_is_the_chosen_channel(project):
+    project.put("in", np.tile(np.uint32([5] * 6 + [7] * 5 + [9] * 6), (2, 3, 1)))
+    ridges = np.uint8([[0] * 6 + [190, 200, 30, 20, 10] + [0] * 6, [0] * 6 + [10, 20, 30, 200, 190] + [0] * 6])
+    project.put("map", np.tile(ridges[:, None, None], (1, 2, 3, 1)))
+    arguments = project.at(input="in", output="out", hmap="map") | {"size_threshold": 36}
+    with pytest.raises(BlocksegError, match=r'has 2 channel.*"channel_begin"'):
+        run(project, SizeFilterWorkflow, **arguments)
+    for channel, first_size in enumerate([7, 10]):
+        project.configure("global", channel_begin=channel, channel_end=channel + 1)
+        run(project, SizeFilterWorkflow, **arguments)
+        assert project.get("out")[0, 0].tolist() == [1] * first_size + [2] * (17 - first_size)
+
+
+def test_a_fragment_that_the_solution_lacks_is_an_error_unless_it_may_stay(project):
+    project.put("in", np.uint8([[[0, 1, 2, 9]]]))
+    write_problem(project.problem, [[1, 2]], [1.0], np.zeros((3, 3)))
+    run(project, MulticutWorkflow, problem_path=project.problem, **project.at(assignment="table"))
+    arguments = project.at(input="in", output="out") | {"problem_path": project.problem}
+    with pytest.raises(BlocksegError, match=r"solution in .* has no new id for 9"):
+        run(project, WriteSegmentation, **arguments)
+    project.configure("write", allow_empty_assignments=True)
+    run(project, WriteSegmentation, **arguments)
+    assert project.get("out").tolist() == [[project.get("table")[None, :3].tolist()[0] + [9]]]
 
 
 @pytest.mark.parametrize("form", ["lookup", "rows", "columns", "pickle"])
