@@ -1,6 +1,7 @@
 """Times the workflows on label volumes beside those of cluster_tools, with two jobs.
 
-The volumes are copies of medulla_slab.h5, 120 Mvoxel in all, with other ids in each copy.
+The volumes are copies of medulla_slab.h5, 120 Mvoxel in all, with other ids in each copy. The size filters of
+cluster_tools call `numpy.in1d`, so its environment needs "numpy<2.4".
 """
 
 import argparse
@@ -95,7 +96,8 @@ def compare(case, volumes, timeout):
     with scratch() as folder:
         try:
             theirs = run_cluster_tools(case, folder, arguments_for(case, volumes, folder), timeout)
-            print(f"  cluster_tools: {theirs}; {theirs.seconds / ours.seconds:.1f} times as long")
+            bound = "" if theirs.finished else "more than "
+            print(f"  cluster_tools: {theirs}; {bound}{theirs.seconds / ours.seconds:.1f} times as long")
         except RuntimeError as error:
             print(f"  cluster_tools failed: {error}")
 

@@ -118,7 +118,7 @@ def side_by_side(folder, module, name, arguments, features):
         own = folder / "cluster_tools"
         try:
             theirs = run_workflow(module, name, own, arguments(own), configs, PATIENCE * ours.seconds)
-        except RuntimeError as error:  # with filters, 0.5.1 from conda-forge fails in vigra's accumulators
+        except RuntimeError as error:  # with filters and more than one block, 0.5.1 fails in vigra's accumulators
             print(f"  cluster_tools failed: {error}", flush=True)
             return
         bound = "" if theirs.finished else "more than "
