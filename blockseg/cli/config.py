@@ -16,6 +16,7 @@ def command(folder: Path, overwrite: bool) -> None:
     from blockseg.tools.configs import write_configs
 
     written, kept = write_configs(folder, overwrite=overwrite)
-    click.echo(f"Wrote {len(written)} of {len(written) + len(kept)} config files to {folder}.")
+    click.echo(f"Wrote {len(written)} config files to {folder}.")
     if kept:
-        click.echo(f"Kept {', '.join(path.name for path in kept)}; --overwrite resets them to the defaults.")
+        click.echo(f"Kept {len(kept)} that were there; --overwrite resets them to the defaults.")
+    click.echo("Most runs need only global.config, watershed.config and probs_to_costs.config.")

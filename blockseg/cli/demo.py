@@ -15,6 +15,7 @@ def command(folder: Path) -> None:
     from blockseg.tools.demo import SHAPE, run_demo
     from blockseg.tools.report import leave_report
 
+    folder = folder.absolute()
     click.echo(f"Making {' × '.join(map(str, SHAPE))} voxels of synthetic tissue.")
     demo = run_demo(folder)
     click.echo(f"\n{'':<14}{'objects':>8}{'VI split':>10}{'VI merge':>10}{'Rand error':>12}")

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,8 @@ import click
 
 from blockseg.storage import Location
 from blockseg.targets.local import usable_cores
+
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
 class _Dataset(click.ParamType):
@@ -38,22 +41,23 @@ SHAPE = _Triple(int)
 SPACING = _Triple(float)
 
 
-def job_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    """Add the options that say where jobs run. `job_arguments` turns them into a workflow's arguments."""
-    options = [
-        click.option("--target", default="local", show_default=True, help="Where jobs run: local, slurm, lsf, ..."),
-        click.option(
-            "--max-jobs", type=click.IntRange(1), help="Jobs per stage. [default: the cores; 100 on a cluster]"
-        ),
-        click.option("--config-dir", type=click.Path(exists=True, file_okay=False), help="Folder of config files."),
-        click.option("--tmp-folder", type=click.Path(file_okay=False), help="Run folder. [default: beside the output]"),
-    ]
-    for option in reversed(options):
-        command = option(command)
-    return command
+def bundle(*options: Decorator) -> Decorator:
+    """Return one decorator that adds these options, in this order."""
+    return lambda command: reduce(lambda inner, option: option(inner), reversed(options), command)
+
+
+job_options = bundle(
+    click.option("--target", default="local", show_default=True, help="Where jobs run: local, slurm, lsf, ..."),
+    click.option(
+        "--max-jobs", type=click.IntRange(1), metavar="N", help="Jobs per stage. [default: the cores; 100 on a cluster]"
+    ),
+    click.option("--config-dir", type=click.Path(exists=True, file_okay=False), help="Folder of config files."),
+    click.option("--tmp-folder", type=click.Path(file_okay=False), help="Run folder. [default: beside the output]"),
+)
 
 
 def job_arguments(options: dict[str, Any], output: Location) -> dict[str, Any]:
+    """Turn `job_options` into a workflow's arguments."""
     container = Path(Path(output.path).name if output.is_remote else output.path)
     beside_output = container.with_name("_".join(filter(None, [container.stem, *output.key.split("/"), "run"])))
     return {
@@ -72,31 +76,28 @@ def _offsets(_ctx: click.Context, _param: click.Parameter, text: str | None) -> 
 
 
 def _value_range(_ctx: click.Context, _param: click.Parameter, text: str | None) -> list[float] | None:
+    if text is None:
+        return None
     try:
-        low, high = map(float, re.split(r"\s*(?:\.\.|[,:\s])\s*", text.strip())) if text else (0, 0)
+        low, high = map(float, re.split(r"\s*(?:\.\.|[,:\s])\s*", text.strip()))
     except ValueError:
         raise click.BadParameter(f"{text!r} is not two numbers such as 0,255.") from None
-    return [low, high] if text else None
+    return [low, high]
 
 
-def map_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    """Add the options that say how to read a map. `map_overrides` turns them into a workflow's `overrides`."""
-    options = [
-        click.option("--invert", is_flag=True, help="The map is low on membranes, or high inside objects."),
-        click.option("--value-range", callback=_value_range, metavar="LOW,HIGH", help="The map's values for 0 and 1."),
-        click.option("--channel", type=click.IntRange(0), help="The map's boundary channel, counted from 0."),
-        click.option("--offsets", callback=_offsets, metavar="Z,Y,X;...", help="The map is affinities at these."),
-        click.option("--axes", help="The map's axis order, such as zyxc. [default: from its metadata]"),
-        click.option("--voxel-size", type=SPACING, help="Picks the 2-D or 3-D watershed. [default: from the metadata]"),
-        click.option("--block-shape", type=SHAPE, help="Voxels per block. [default: 50,512,512]"),
-    ]
-    for option in reversed(options):
-        command = option(command)
-    return command
+map_options = bundle(
+    click.option("--invert", is_flag=True, help="The map is low on membranes, or high inside objects."),
+    click.option("--value-range", callback=_value_range, metavar="LOW,HIGH", help="The map's values for 0 and 1."),
+    click.option("--channel", type=click.IntRange(0), metavar="N", help="The map's boundary channel, counted from 0."),
+    click.option("--offsets", callback=_offsets, metavar="Z,Y,X;...", help="The map is affinities at these."),
+    click.option("--axes", help="The map's axis order, such as zyxc. [default: from its metadata]"),
+    click.option("--voxel-size", type=SPACING, help="Picks the 2-D or 3-D watershed. [default: from the metadata]"),
+    click.option("--block-shape", type=SHAPE, help="Voxels per block. [default: 50,512,512]"),
+)
 
 
 def map_overrides(options: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """A flag beats the stages' own files too, so it is repeated for those that have its key."""
+    """Turn `map_options` into a workflow's `overrides`. A flag also clears its key in the stages' own files."""
     overrides: dict[str, dict[str, Any]] = defaultdict(dict)
     overrides["global"] = {
         key: options[key] for key in ("value_range", "axes", "voxel_size", "block_shape") if options[key]

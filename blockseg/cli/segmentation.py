@@ -1,16 +1,16 @@
 """The arguments that describe a segmentation, which `blockseg run` and `blockseg plan` share."""
 
 import re
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import click
 
 import blockseg
-from blockseg.cli.options import DATASET, job_arguments, job_options, map_options, map_overrides
+from blockseg.cli.options import DATASET, bundle, job_arguments, job_options, map_options, map_overrides
 from blockseg.engine.workflow import Workflow
 from blockseg.storage import Location
+from blockseg.storage.location import FILE_FORMATS
 from blockseg.workflows.conversion import with_pyramid
 
 _METHODS = {
@@ -30,39 +30,43 @@ def _region(_ctx: click.Context, _param: click.Parameter, text: str | None) -> d
     return {"roi_begin": corners[::2], "roi_end": corners[1::2]}
 
 
-def segmentation_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    share = click.FloatRange(0, 1, min_open=True, max_open=True)
-    options: list[Callable[..., Any]] = [
-        click.argument("source", type=DATASET, metavar="INPUT"),
-        click.argument("output", type=DATASET),
-        click.option("--fragments", type=DATASET, help="Use these fragments instead of making a watershed."),
-        click.option("--mask", type=DATASET, help="Segment only where this is not 0. It may be coarser."),
-        click.option("--roi", callback=_region, metavar="Z0:Z1,Y0:Y1,X0:X1", help="Only the blocks that touch this."),
-        map_options,
-        click.option("--beta", type=share, help="Above 0.5 gives more and smaller segments. [default: 0.5]"),
-        click.option("--n-scales", type=click.IntRange(0), help="Rounds of block solves. [default: as memory needs]"),
-        click.option("--model", type=click.Path(exists=True, dir_okay=False), help="Costs from `blockseg train`."),
-        click.option("--method", type=click.Choice(list(_METHODS)), default="multicut", show_default=True),
-        click.option("--markers", type=DATASET, help="For lifted: a label volume such as nuclei."),
-        click.option("--threshold", type=share, help="For agglomerative: merge boundaries below this. [default: 0.5]"),
-        click.option("--pyramid", is_flag=True, help="Make OUTPUT a multiscale pyramid (OME-Zarr labels in Zarr)."),
-        click.option("--overwrite", is_flag=True, help="Replace an OUTPUT that blockseg did not write."),
-        job_options,
-    ]
-    for option in reversed(options):
-        command = option(command)
-    return command
+_SHARE = click.FloatRange(0, 1, min_open=True, max_open=True)
+
+segmentation_options = bundle(
+    click.argument("source", type=DATASET, metavar="INPUT"),
+    click.argument("output", type=DATASET),
+    click.option("--fragments", type=DATASET, help="Use these fragments instead of making a watershed."),
+    click.option("--mask", type=DATASET, help="Segment only where this is not 0. It may be coarser."),
+    click.option("--roi", callback=_region, metavar="Z0:Z1,Y0:Y1,X0:X1", help="Only the blocks that touch this."),
+    map_options,
+    click.option("--beta", type=_SHARE, metavar="X", help="Above 0.5 gives more and smaller segments. [default: 0.5]"),
+    click.option(
+        "--n-scales", type=click.IntRange(0), metavar="N", help="Rounds of block solves. [default: as memory needs]"
+    ),
+    click.option("--model", type=click.Path(exists=True, dir_okay=False), help="Costs from `blockseg train`."),
+    click.option(
+        "--method", type=click.Choice(list(_METHODS)), default="multicut", show_default=True, help="How to segment."
+    ),
+    click.option("--markers", type=DATASET, help="For lifted: a label volume such as nuclei."),
+    click.option(
+        "--threshold", type=_SHARE, metavar="X", help="For agglomerative: merge boundaries below this. [default: 0.5]"
+    ),
+    click.option("--pyramid", is_flag=True, help="Make OUTPUT a multiscale pyramid (OME-Zarr labels in Zarr)."),
+    click.option("--overwrite", is_flag=True, help="Replace an OUTPUT that blockseg did not write."),
+    job_options,
+)
 
 
 def build_workflow(options: dict[str, Any]) -> Workflow:
     method, output = options["method"], options["output"]
     for name in sorted({name for names in _METHODS.values() for name in names} - set(_METHODS[method])):
         if options[name] is not None:
-            raise click.UsageError(f"--{name.replace('_', '-')} has no effect with --method {method}.")
-    if not output.key and not output.path.lower().endswith((".tif", ".tiff")):
-        raise click.UsageError(
-            f"OUTPUT needs a container and a dataset in it, such as {Path(output.path).stem}.n5/segments."
-        )
+            takers = " or ".join(other for other, names in _METHODS.items() if name in names)
+            raise click.UsageError(
+                f"--{name.replace('_', '-')} has no effect with --method {method}; it is for {takers}."
+            )
+    if not output.key and FILE_FORMATS.get(output.suffix) != "tiff":
+        raise click.UsageError("OUTPUT must be a dataset in a container, such as out.n5/segments, or a TIFF file.")
     overrides = map_overrides(options)
     overrides["global"] |= options["roi"]
     if options["beta"] is not None:

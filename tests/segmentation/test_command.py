@@ -53,6 +53,11 @@ def test_flags_beat_config_files(folder):
     assert_array_equal(tifffile.imread("out.tif") > 0, CELLS < 2)
 
 
+def test_a_bigtiff_needs_no_key(folder):
+    assert blockseg("run in.h5/boundaries out.BTF").exit_code == 0
+    assert same_partition(tifffile.imread("out.BTF"), CELLS)
+
+
 def test_a_cutout_and_a_pyramid(folder):
     assert blockseg("run in.h5/boundaries o.zarr/s --roi :,:,0:20 --block-shape 8,16,16 --pyramid").exit_code == 0
     assert_array_equal(folder.get("s/s0", "o.zarr") > 0, CELLS < 2)
@@ -63,7 +68,7 @@ def test_a_cutout_and_a_pyramid(folder):
     [
         ("in.h5/boundary out.n5/s", "boundaries, fragments"),
         ("in.h5/boundaries in.h5/mask", "--overwrite"),
-        ("in.h5/boundaries out.n5", "needs a container and a dataset"),
+        ("in.h5/boundaries out.n5", "a dataset in a container"),
         ("in.h5/boundaries out.n5/s --roi 9:12,:,:", "holds no voxel"),
         ("in.h5/boundaries out.n5/s --block-shape 8,8", "three numbers"),
         ("in.h5/boundaries out.n5/s --target slum", "Choose one of: local, slurm"),

@@ -33,7 +33,7 @@ def test_the_files_are_plain_json_and_change_nothing(tmp_path):
 def test_a_users_file_is_replaced_only_on_request(tmp_path):
     mine = tmp_path / "probs_to_costs.config"
     mine.write_text("{beta: 0.7} // mine")
-    assert "Kept probs_to_costs.config" in write(tmp_path)
+    assert "Kept 1 that" in write(tmp_path)
     assert mine.read_text() == "{beta: 0.7} // mine"
     assert (tmp_path / "global.config").exists()
     write(tmp_path, "--overwrite")
