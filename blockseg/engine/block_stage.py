@@ -81,7 +81,7 @@ class BlockStage(Stage):
             indices = np.unravel_index(listed, self.grid.counts)
             ids = listed[np.all([(i >= r.start) & (i < r.stop) for i, r in zip(indices, ranges, strict=True)], axis=0)]
             if not len(ids):
-                raise self._bad_setting("block_list_path names no block inside the region")
+                raise self._bad_setting("block_list_path names no block inside the region", "block_list_path")
             return ids
         if (count := math.prod(map(len, ranges))) > MAX_BLOCKS:
             raise self._bad_setting(f"block_shape gives {count:,} blocks, past the limit of {MAX_BLOCKS:,}")
@@ -145,7 +145,7 @@ class BlockStage(Stage):
         ]
         if any(low >= high for low, high in zip(begin, end, strict=True)):
             raise self._bad_setting(
-                f"the region {config.roi_begin} to {config.roi_end} holds no voxel of the shape {shape}"
+                f"the region {tuple(begin)} to {config.roi_end} holds no voxel of the shape {shape}", "roi_begin"
             )
         return tuple(map(slice, begin, end))
 
@@ -154,15 +154,20 @@ class BlockStage(Stage):
         try:
             ids = json.loads(path.read_bytes())
         except (OSError, ValueError) as error:
-            raise self._bad_setting(f"block_list_path {path} cannot be read as JSON ({error})") from None
+            raise self._bad_setting(
+                f"block_list_path {path} cannot be read as JSON ({error})", "block_list_path"
+            ) from None
         if not isinstance(ids, list) or not all(type(i) is int and 0 <= i < len(self.grid) for i in ids):
             raise self._bad_setting(
-                f"block_list_path {path} must hold a list of block ids from 0 to {len(self.grid) - 1}"
+                f"block_list_path {path} must hold a list of block ids from 0 to {len(self.grid) - 1}",
+                "block_list_path",
             )
         return np.unique(np.array(ids, np.int64))
 
-    def _bad_setting(self, problem: str) -> ConfigError:
-        return ConfigError(f"{self.label}: {problem}. Change it in {config_path(self.config_dir, 'global')}.")
+    def _bad_setting(self, problem: str, key: str = "block_shape") -> ConfigError:
+        is_given = key in self.overrides.get("global", {})
+        place = "the flag or override that sets it" if is_given else config_path(self.config_dir, "global")
+        return ConfigError(f"{self.label}: {problem}. Change it in {place}.")
 
 
 class VolumeStage(BlockStage):

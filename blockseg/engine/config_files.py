@@ -62,6 +62,9 @@ def check_config_dir(config_dir: str, overrides: Mapping[str, Any]) -> None:
     if not Path(config_dir).is_dir():
         warnings.warn(f"config_dir {config_dir} is no folder, so the defaults apply.", BlocksegWarning, stacklevel=1)
         return
+    if not any(Path(config_dir).glob("*.config")) and (below := next(Path(config_dir).glob("*/global.config"), None)):
+        message = f"config_dir {config_dir} holds no config files, so the defaults apply. Did you mean {below.parent}?"
+        warnings.warn(message, BlocksegWarning, stacklevel=1)
     for path in Path(config_dir).iterdir():
         stem, _, suffix = path.name.partition(".")
         is_config = suffix.lower() in ("config", "conf", "cfg", "json", "config.json", "config.txt")

@@ -42,6 +42,10 @@ class MwsBlocks(BlockLabelsStage):
                 'The mutex watershed uses every channel. Leave out --channel, or "channel_begin" and "channel_end" '
                 "in global.config."
             )
+        if not self.offsets:
+            raise ConfigError(
+                'The mutex watershed needs the offsets of the affinities: --offsets, or "offsets" in global.config.'
+            )
         super().check()
         lengths = [sum(map(abs, offset)) for offset in self.offsets]
         if 1 not in lengths or max(lengths) == 1:

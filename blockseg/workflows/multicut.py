@@ -11,6 +11,7 @@ from blockseg.engine.workflow import Step, Workflow
 from blockseg.errors import BlocksegWarning
 from blockseg.stages.lower_bound import LowerBound
 from blockseg.stages.write import WriteAssignments, WriteSegmentation
+from blockseg.storage.location import FILE_FORMATS
 from blockseg.workflows.fragments import WatershedWorkflow
 from blockseg.workflows.hierarchy import SCALES_HELP, Hierarchy
 from blockseg.workflows.problem import ProblemWorkflow
@@ -77,7 +78,7 @@ class SegmentationWorkflow(Workflow):
 
     def _writes_one_volume(self) -> bool:
         """A TIFF file has no keys, and no room for the table of assignments."""
-        return self.output_path.lower().endswith((".tif", ".tiff"))
+        return FILE_FORMATS.get(self.location("output").suffix) == "tiff"
 
 
 class MulticutSegmentationWorkflow(SegmentationWorkflow):

@@ -182,3 +182,21 @@ def test_a_mistake_for_a_late_stage_stops_the_run_before_any_job(project):
     with pytest.raises(ConfigError, match=r"Use 'beta' in probs_to_costs\.config"):
         project.segment()
     assert not project.submitted_jobs()
+
+
+def test_a_config_dir_that_is_missing_or_one_too_high_is_pointed_out(tmp_path):
+    with pytest.warns(BlocksegWarning, match="is no folder"):
+        check_config_dir(str(tmp_path / "slurm"), {})
+    (tmp_path / "slurm").mkdir()
+    (tmp_path / "slurm/global.config").write_text("{}")
+    with pytest.warns(BlocksegWarning, match=r"Did you mean .*slurm\?"):
+        check_config_dir(str(tmp_path), {})
+
+
+@pytest.mark.parametrize(("in_file", "place"), [(True, "global.config"), (False, "the flag or override")])
+def test_a_bad_region_is_blamed_on_what_set_it(project, in_file, place):
+    project.put("boundaries", np.zeros((4, 4, 4), "uint8"))
+    region = {"roi_begin": [9, 0, 0], "roi_end": [12, 4, 4]}
+    project.configure("global", **region if in_file else {})
+    with pytest.raises(ConfigError, match=f"holds no voxel.*{place}"):
+        project.segment(overrides={"global": {} if in_file else region})

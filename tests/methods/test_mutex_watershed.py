@@ -57,7 +57,7 @@ def test_without_stitching_segments_end_at_block_faces(project):
     ("options", "message"),
     [
         ({"offsets": OFFSETS[:5]}, "6 channel.*5 offsets"),
-        ({"offsets": None}, "offsets"),
+        ({"offsets": None}, "needs the offsets"),
         ({"offsets": [offset[1:] for offset in OFFSETS]}, "offsets cannot be"),
         ({"offsets": OFFSETS[1:4] * 2}, "lack one kind"),
         ({"halo": [4, 4]}, "halo must be"),
