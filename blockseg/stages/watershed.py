@@ -171,6 +171,10 @@ class WriteFragments(VolumeStage):
         config = self.global_config
         return storage.open_volume(self.location("input"), axes=config.axes, voxel_size=config.voxel_size)
 
+    def settings(self) -> dict[str, Any]:
+        geometry = self.template.geometry  # the output carries it, and an input's identity leaves out attributes
+        return super().settings() | {"origin": geometry.origin, "unit": geometry.unit}
+
     def chunks(self) -> Sequence[int] | None:
         return self.config.chunks
 

@@ -87,6 +87,12 @@ def test_a_corrected_voxel_size_reruns_the_features(project):
     assert "above the optimum" in (project.tmp / "lower_bound.log").read_text()
 
 
+def test_a_corrected_origin_reaches_the_segments(finished):
+    z5py.File(finished.data, "a")["boundaries"].attrs["offset"] = [5, 5, 5]
+    assert "watershed" not in finished.stages_run_by(finished.segment)
+    assert finished.attrs("segments")["offset"] == [5, 5, 5]
+
+
 def test_no_output_key_writes_only_the_assignments(project):
     blockseg.run(prepare(project).workflow(output_key=""), progress=False)
     assert len(project.get("node_labels")) == project.get("fragments").max() + 1
