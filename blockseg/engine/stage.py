@@ -4,6 +4,7 @@ import copy
 import hashlib
 import json
 import logging
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,7 +17,7 @@ from luigi.parameter import _no_value
 
 from blockseg.engine.config import Config, GlobalConfig
 from blockseg.engine.config_files import load_config
-from blockseg.engine.parameters import BlocksegTask, TaskInstanceParameter
+from blockseg.engine.parameters import BlocksegTask, KeyParameter, TaskInstanceParameter
 from blockseg.engine.products import Dataset, Product, identity
 from blockseg.engine.resources import Resources, resolve_resources
 from blockseg.engine.run_folder import RunFolder
@@ -65,6 +66,7 @@ class Stage(BlocksegTask):
     not_in_fingerprint: ClassVar[Sequence[str]] = ()
 
     workflow = TaskInstanceParameter(default=None, significant=False, positional=False)
+    log_suffix = KeyParameter(default="", positional=False, description="Tells apart several uses in one run folder.")
 
     @property
     def job(self) -> Job:
@@ -116,7 +118,7 @@ class Stage(BlocksegTask):
     @property
     def label(self) -> str:
         """The name of its logs and jobs."""
-        return self.name
+        return "_".join(filter(None, [self.name, re.sub(r"[^\w.+-]", "_", self.log_suffix, flags=re.ASCII)]))
 
     @property
     def key(self) -> str:

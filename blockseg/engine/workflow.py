@@ -47,12 +47,14 @@ class Workflow(BlocksegTask):
         return self.stages[self.stages.index(stage) :]
 
     def _flat_steps(self, common: dict[str, Any]) -> Iterator[tuple[Any, dict[str, Any]]]:
-        for kind, arguments in self.steps():
+        for kind, own in self.steps():
+            arguments = common | own
             if issubclass(kind, Workflow):
-                inner = kind(**common | arguments)
-                yield from inner._flat_steps(inner.common())
+                for_stages = {key: arguments.pop(key) for key in arguments.keys() & {"log_suffix"}}
+                inner = kind(**arguments)
+                yield from inner._flat_steps(inner.common() | for_stages)
             else:
-                yield kind, common | arguments
+                yield kind, arguments
 
     def requires(self) -> Stage:
         return self.stages[-1]

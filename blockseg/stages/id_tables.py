@@ -4,7 +4,6 @@ Each block tallies its own ids. A sample of those splits all ids into ranges wit
 range then gathers and merges its rows from the blocks.
 """
 
-import re
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any, ClassVar
@@ -120,15 +119,8 @@ class IdTable:
 class TableStage(Stage):
     """A stage that works on the table at `table_path/table_key`. The blocks' rows are at `<table_key>_blocks`."""
 
-    not_in_fingerprint = ("prefix",)
-
     table_path = PathParameter()
     table_key = KeyParameter()
-    prefix = KeyParameter(default="", description="Tells apart the logs of several uses in one run folder.")
-
-    @property
-    def label(self) -> str:
-        return "_".join(filter(None, [self.name, re.sub(r"[^\w.+-]", "_", self.prefix, flags=re.ASCII)]))
 
     @cached_property
     def table(self) -> IdTable:

@@ -32,7 +32,7 @@ from blockseg.storage import Location
 def scratch_table(task: BlocksegTask, purpose: object, prefix: str = "") -> dict[str, Any]:
     """Return the arguments of `TableStage` for a table in the run folder. `purpose` tells it from others there."""
     key = f"{task.task_family}_{digest([purpose, prefix])[:8]}"
-    return {"table_path": str(RunFolder(task.tmp_folder).scratch), "table_key": key, "prefix": prefix}
+    return {"table_path": str(RunFolder(task.tmp_folder).scratch), "table_key": key, "log_suffix": prefix}
 
 
 class _Rewriting(Workflow):

@@ -33,16 +33,22 @@ class LearningWorkflow(Workflow):
                 "input_dict, labels_dict and groundtruth_dict must have the same names, and at least one, "
                 f"but they have {list(maps)}, {list(fragments)} and {list(truths)}."
             )
-        zero = 0 if load_config(EdgeLabelsConfig, self.config_dir, self.overrides).ignore_label_gt else None
         problems = {name: Problem(f"{self.tmp_folder}/training_{digest(name)[:8]}.n5") for name in sorted(maps)}
         for name, problem in problems.items():
-            source, ids = at("input", maps[name]), fragments.get(name, Location(problem.path, "fragments"))
-            if not fragments:
-                yield WatershedWorkflow, source | at("output", ids)
-            yield ProblemWorkflow, source | at("ws", ids) | {"problem_path": problem.path, "compute_costs": False}
-            table = problem.graph.sibling("truth")
-            volumes = at("input", ids) | at("labels", truths[name])
-            yield OverlapWorkflow, volumes | at("table", table) | {"prefix": name, "ignore_label": zero}
-            stores = at("features", problem.features) | at("output", edge_labels_store(problem))
-            yield EdgeLabels, stores | {"table_key": table.location.key}
+            for kind, arguments in self._labelling(problem, maps[name], fragments.get(name), truths[name]):
+                yield kind, arguments | {"log_suffix": name if len(maps) > 1 else ""}
         yield LearnForest, self.given("output_path") | {"problem_paths": [each.path for each in problems.values()]}
+
+    def _labelling(
+        self, problem: Problem, boundaries: Location, fragments: Location | None, truth: Location
+    ) -> Iterator[Step]:
+        """Yield the steps from one volume to the features and classes of its edges."""
+        source, ids = at("input", boundaries), fragments or Location(problem.path, "fragments")
+        if not fragments:
+            yield WatershedWorkflow, source | at("output", ids)
+        yield ProblemWorkflow, source | at("ws", ids) | {"problem_path": problem.path, "compute_costs": False}
+        zero = 0 if load_config(EdgeLabelsConfig, self.config_dir, self.overrides).ignore_label_gt else None
+        table, volumes = problem.graph.sibling("truth"), at("input", ids) | at("labels", truth)
+        yield OverlapWorkflow, volumes | at("table", table) | {"ignore_label": zero}
+        stores = at("features", problem.features) | at("output", edge_labels_store(problem))
+        yield EdgeLabels, stores | {"table_key": table.location.key}

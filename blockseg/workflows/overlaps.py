@@ -27,6 +27,6 @@ class OverlapWorkflow(Workflow):
     ignore_label = JsonParameter(default=None)
 
     def steps(self) -> Iterator[Step]:
-        table = self.pair("table") | self.given("prefix")
+        table = self.pair("table") | ({"log_suffix": self.prefix} if self.prefix else {})
         yield BlockOverlaps, table | self.pair("input") | self.pair("labels") | self.pair("mask")
         yield MergeOverlaps, table | self.given("max_overlap", "ignore_label")
