@@ -1,7 +1,7 @@
 """Grows a random forest that tells boundaries from edges within an object, a few trees per unit."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +11,13 @@ from blockseg.engine.parameters import JsonParameter, KeyParameter, PathParamete
 from blockseg.engine.products import MARK, Folder, Product, new_mark
 from blockseg.engine.stage import Stage, digest
 from blockseg.errors import DataError
-from blockseg.kernels.tallies import first_rows
 from blockseg.stages.costs import EdgeStage
 from blockseg.stages.extraction import ExtractFeatures
 from blockseg.stages.learning_configs import EdgeLabelsConfig, LearnConfig
 from blockseg.stages.overlaps import BlockOverlaps
+from blockseg.stages.truth_scan import check_both_classes, one_class_error
 from blockseg.storage import Location
-from blockseg.storage.blocks import Grid
 from blockseg.storage.forest import Forest, read_description, write_model
-from blockseg.storage.labels import read_labels
 from blockseg.storage.location import FILE_FORMATS
 from blockseg.storage.problem import Problem
 from blockseg.storage.store import Store
@@ -27,7 +25,6 @@ from blockseg.storage.tables import write_table
 
 TREES_PER_UNIT = 5
 _LEAF_EDGES, _MIN_LEAVES = 25, 50  # small leaves give probabilities that are too sure, and too few give none
-_MAX_SCANNED_VOXELS, _SCAN_SHAPE = 2**26, (32, 256, 256)
 
 
 def edge_labels_store(problem: Problem) -> Store:
@@ -132,24 +129,18 @@ class LearnForest(Stage):
         return 1 + (TREES_PER_UNIT + 2) * self.config.max_edges * 4 * extraction.description()["columns"] / 2**30
 
     def check(self) -> None:
-        """Look for both classes in ground truth that is small enough to read here. `prepare` has the last word."""
-        volumes = [stage.fresh() for stage in self.upstream() if isinstance(stage, BlockOverlaps)]
-        volumes = [stage for stage in volumes if stage.table_path in self.problem_paths]
-        if sum(len(stage.block_ids) * stage.grid.block_voxels for stage in volumes) > _MAX_SCANNED_VOXELS:
-            return
-        may_have = {"inner": False, "boundary": False}
-        for volume in volumes:
-            for fragments, labels in _overlaps_so_far(volume, self.load(EdgeLabelsConfig).ignore_label_gt):
-                may_have["boundary"] |= len(np.unique(labels)) > 1
-                may_have["inner"] |= fragments is None or len(np.unique(labels)) < len(labels)
-                if all(may_have.values()):
-                    return
-        raise _one_class(may_have["boundary"])
+        if self.dependency.complete():
+            self.prepare()
+        else:
+            volumes = [stage.fresh() for stage in self.upstream() if isinstance(stage, BlockOverlaps)]
+            volumes = [stage for stage in volumes if stage.table_path in self.problem_paths]
+            check_both_classes(volumes, self.load(EdgeLabelsConfig).ignore_label_gt)
 
     def prepare(self) -> None:
+        """Only the graph tells whether the objects touch."""
         counts = self._counts()
         if not all(counts.values()):
-            raise _one_class(counts["boundary_edges"] > 0)
+            raise one_class_error(counts["boundary_edges"] > 0)
 
     def units(self) -> np.ndarray:
         return np.arange(-(-self.config.n_trees // TREES_PER_UNIT))
@@ -196,30 +187,3 @@ class LearnForest(Stage):
         parts = [Forest.of(*(self.trees[unit][name] for name in Forest._fields)) for unit in self.units()]
         features = self.problems[0].features.attrs
         return Forest.joined(parts), {key: features[key] for key in ("columns", "recipe")} | self._counts()
-
-
-def _overlaps_so_far(stage: BlockOverlaps, ignore_zero: bool) -> Iterator[tuple[np.ndarray | None, np.ndarray]]:
-    """Yield the distinct pairs of fragment and true label, piece by piece. Fragments yet to be made are None."""
-    if stage.maker_of(stage.location("labels")):
-        yield None, np.arange(2)
-        return
-    has_fragments, seen = not stage.maker_of(stage.location("input")), np.empty((2, 0), np.uint64)
-    for block in map(stage.grid.block, stage.block_ids):
-        pieces = Grid(block.shape, _SCAN_SHAPE)
-        for piece in map(pieces.block, range(len(pieces))):
-            box = tuple(slice(at + side.start, at + side.stop) for at, side in zip(block.begin, piece.box, strict=True))
-            labels = stage.labels.labels(box).ravel()
-            pairs = np.stack([read_labels(stage.source, box).ravel() if has_fragments else labels, labels])
-            pairs = pairs[:, first_rows(*pairs)]
-            seen = np.c_[seen, pairs[:, pairs[1] > 0] if ignore_zero else pairs]
-            seen = seen[:, np.lexsort(seen)]
-            seen = seen[:, first_rows(*seen)]
-            yield seen[0] if has_fragments else None, seen[1]
-
-
-def _one_class(has_boundaries: bool) -> DataError:
-    lack = "the same label" if has_boundaries else "different labels"
-    return DataError(
-        f"The ground truth gives edges of one class only: no two touching fragments have {lack} in it. "
-        "Label touching objects, each with its own id and across several fragments; 0 means unlabelled."
-    )

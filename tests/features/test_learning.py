@@ -8,6 +8,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
+import z5py
 from numpy.testing import assert_allclose
 from sklearn.ensemble import RandomForestClassifier
 
@@ -81,6 +82,18 @@ def test_a_deleted_model_comes_back_the_same_with_any_number_of_jobs(project):
     assert_allclose(read_model(project.model)[0].values, np.load(BytesIO(first))["values"])
 
 
+def test_two_volumes_may_bring_a_class_each_and_have_their_own_logs(project):
+    project.put("one", np.ones_like(TRUTH))
+    keys = {"input_dict": ("map", "map"), "labels_dict": ("fragments",) * 2, "groundtruth_dict": ("one", "fragments")}
+    train(project, **{name: {"a": (project.data, a), "b/c": (project.data, b)} for name, (a, b) in keys.items()})
+    description = read_model(project.model)[1]
+    assert description["inner_edges"] == description["boundary_edges"] > 0
+    logs = {path.stem for path in project.tmp.glob("*.log")} - {"learn_rf"}
+    names = {log.removesuffix("_a").removesuffix("_b_c") for log in logs}
+    assert {"block_edge_features", "block_node_labels", "edge_labels"} < names
+    assert logs == {f"{name}_{volume}" for name in names for volume in ("a", "b_c")}
+
+
 def test_trees_predict_as_in_scikit_learn():
     rows = np.random.default_rng(0).integers(0, 9, (300, 4)).astype(np.float32) / 2
     library = RandomForestClassifier(5, min_samples_leaf=3, random_state=0).fit(rows[:99], rows[:99].sum(axis=1) > 8)
@@ -112,6 +125,33 @@ def test_useless_ground_truth_is_refused_before_any_job(project, truth, message)
     with pytest.raises(DataError, match=message):
         train(project, truth)
     assert not project.submitted_jobs()
+
+
+@pytest.mark.parametrize("container", ["huge.n5", "huge.zarr", "huge.h5"])
+def test_sparse_ground_truth_of_half_a_teravoxel_is_judged_before_any_job(project, container):
+    project.configure("global", block_shape=[50, 128, 128], voxel_size=[1, 1, 1])
+    path = str(project.root / container)
+    z5py.File(project.data, "a").create_dataset("huge", (8_000, 8_000, 8_000), "uint8", chunks=(25, 64, 64))
+    arguments = {"input_dict": {"a": (project.data, "huge")}, "groundtruth_dict": {"a": (path, "truth")}}
+    workflow = blockseg.LearningWorkflow(**project.common, **arguments, output_path=project.model)
+
+    def paint(label, corner):
+        with (h5py if container.endswith("h5") else z5py).File(path, "a") as file:
+            truth = file.require_dataset("truth", (8_000, 4_000, 2_000), "uint16", chunks=(16, 16, 16))
+            truth[tuple(slice(at, at + 2) for at in corner)] = np.full((2, 2, 2), label, np.uint16)
+
+    paint(7, (2_345, 77, 1_321))
+    with pytest.raises(DataError, match=r"one class only.*different labels"):
+        blockseg.run(workflow, progress=False)
+    assert not project.submitted_jobs()
+    project.configure("edge_labels", ignore_label_gt=False)
+    workflow.requires().fresh().check()
+    project.configure("edge_labels", ignore_label_gt=True)
+    paint(8, (303, 3_998, 700))
+    workflow.requires().fresh().check()
+    project.configure("global", roi_begin=[2_000, 0, 5_000], roi_end=[3_000, 1_000, 6_000])
+    with pytest.raises(DataError, match="one class only"):
+        workflow.requires().fresh().check()
 
 
 def test_objects_that_never_touch_are_refused_before_training(project):
