@@ -2,8 +2,9 @@
 
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -33,14 +34,14 @@ def deal(folder: JobFolder, units: np.ndarray, max_jobs: int, target: Target, re
     """`request` identifies the configured resources. Jobs that still wait for other ones are replaced."""
     folder.path.mkdir(parents=True, exist_ok=True)
     results = folder.results()
-    ledger = read_json(folder.ledger) or {"target": target.name, "ids": {}, "n_jobs": 0, "max_jobs": None}
+    ledger = read_json(folder.ledger) or {"target": target.name, "n_jobs": 0, "max_jobs": None}
     if ledger["target"] != target.name:
         stop_jobs(folder)
-        ledger["ids"] = {}
-    statuses = patiently(lambda: target.poll(list(ledger["ids"].values()))) if ledger["ids"] else {}
+    left = jobs_left(folder)
+    statuses = patiently(lambda: target.poll(left)) if left else {}
     worth_keeping = (State.RUNNING, State.QUEUED) if ledger.get("request") == request else (State.RUNNING,)
     alive = {job_id for job_id, status in statuses.items() if status.state in worth_keeping}
-    live = {int(index): job_id for index, job_id in ledger["ids"].items() if job_id in alive}
+    live = {index: job_id for job_id, index in left.items() if job_id in alive}
     if over := statuses.keys() - alive:
         patiently(lambda: target.cancel(over))  # a held job stays in the queue until it is removed
 
@@ -57,11 +58,23 @@ def deal(folder: JobFolder, units: np.ndarray, max_jobs: int, target: Target, re
     return Deal(results, {index: set(pending[index::n_jobs].tolist()) for index in range(n_jobs)}, {})
 
 
+def jobs_left(folder: JobFolder) -> Mapping[str, int]:
+    """Return the index by id of the jobs that an earlier driver may have left with its scheduler."""
+    if not (ledger := read_json(folder.ledger)):
+        return {}
+    # Schedulers reuse ids, so that of a job which has reported its end may be another job's by now.
+    known = {job_id: int(index) for index, job_id in ledger["ids"].items() if not folder.receipt(int(index)).exists()}
+    if not known and not ledger["submitting"]:
+        return {}
+    return patiently(lambda: find_target(ledger["target"]).find(Path(ledger["script"]), known))
+
+
 def stop_jobs(folder: JobFolder) -> None:
     """Cancel the folder's jobs and wait until none of them can write any more."""
-    if (ledger := read_json(folder.ledger)) and ledger["ids"]:
-        patiently(lambda: find_target(ledger["target"]).cancel(list(ledger["ids"].values())))
-        write_json(folder.ledger, ledger | {"ids": {}})  # jobs on their way out are not to be adopted
+    if (ledger := read_json(folder.ledger)) and (ledger["ids"] or ledger["submitting"]):
+        if left := jobs_left(folder):
+            patiently(lambda: find_target(ledger["target"]).cancel(left))
+        write_json(folder.ledger, ledger | {"ids": {}, "submitting": False})  # dying jobs are not to be adopted
     deadline = time.monotonic() + _DYING_SECONDS
     for path in folder.path.glob("*.claim"):
         while (found := holder(path)) is not None:

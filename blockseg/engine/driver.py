@@ -11,12 +11,14 @@ import numpy as np
 from blockseg import storage
 from blockseg.engine.compiling import compile_kernels
 from blockseg.engine.dealing import discard_jobs, stop_jobs
+from blockseg.engine.dry_run import try_requests
 from blockseg.engine.job_folder import JobFolder
 from blockseg.engine.preflight import check_stages, config_files
 from blockseg.engine.products import Dataset, Folder, identity
 from blockseg.engine.run_folder import FORMAT
 from blockseg.engine.stage import Stage, digest
-from blockseg.engine.supervisor import Supervisor, Work
+from blockseg.engine.supervisor import Supervisor
+from blockseg.engine.work import Work
 from blockseg.errors import ConfigError, StageError
 from blockseg.storage.files import read_json, write_json
 from blockseg.targets import find_target
@@ -32,6 +34,7 @@ def run_stage(task: Stage) -> None:
         if not follows_checked_stage:
             remaining = task.workflow.stages_from(task) if task.workflow else [task]
             check_stages(remaining)
+            try_requests(remaining)
             compile_kernels(list(dict.fromkeys(module for stage in remaining for module in stage.kernels)))
         stage = task.fresh()
         if not stage.is_done():

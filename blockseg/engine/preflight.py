@@ -14,8 +14,8 @@ from blockseg.engine.block_stage import LIBRARY_GIGABYTES, BlockStage
 from blockseg.engine.config_files import check_config_dir, config_path
 from blockseg.engine.products import Dataset, Folder, Product, identity
 from blockseg.engine.resources import Resources
+from blockseg.engine.retry import explain_refusal
 from blockseg.engine.stage import Stage
-from blockseg.engine.supervisor import explain_refusal
 from blockseg.errors import BlocksegWarning, ConfigError, DataError
 from blockseg.storage import Location
 from blockseg.storage.blocks import Grid

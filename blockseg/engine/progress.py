@@ -18,12 +18,19 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
 
 
+def units_done(stage: dict[str, Any]) -> str:
+    return f"{stage['done']}/{stage['total']} {stage['unit']}{'s' if stage['total'] > 1 else ''}"
+
+
 def _describe(stage: dict[str, Any]) -> str:
-    count = f"{stage['done']}/{stage['total']} {stage['unit']}{'s' if stage['total'] > 1 else ''}"
+    count = units_done(stage)
     if stage["state"] != "running":
         return f"{count}, {stage['state']} after {duration(stage['seconds'])}"
     if stage["waiting_for"]:
         return f"{count}, waiting for the scheduler"
+    reasons = [job["reason"] for job in stage["jobs"] if "reason" in job]
+    if reasons and all(job["state"] != "running" for job in stage["jobs"]):
+        return f"{count}, queued: {reasons[0]}"
     return count if stage["seconds_left"] is None else f"{count}, {duration(stage['seconds_left'])} left"
 
 
@@ -37,7 +44,7 @@ class _Lines(logging.Handler):
 
     def show(self, stage: dict[str, Any]) -> None:
         if stage["state"] != "running" or time.monotonic() > self._last + _SECONDS_BETWEEN_LINES:
-            print(f"{stage['name']}: {_describe(stage)}", *stage["advice"], sep="\n", file=sys.stderr, flush=True)
+            print(f"{stage['name']}: {_describe(stage)}", file=sys.stderr, flush=True)
             self._last = time.monotonic()
 
 
@@ -47,16 +54,14 @@ class _Bars(_Lines):
         from rich.progress import BarColumn, Progress, TextColumn
 
         super().__init__()
-        columns = TextColumn("{task.description:<24}", markup=False), BarColumn(), TextColumn("{task.fields[note]}")
-        self.progress = Progress(*columns, console=Console(stderr=True))
+        name, note = (TextColumn(text, markup=False) for text in ("{task.description:<24}", "{task.fields[note]}"))
+        self.progress = Progress(name, BarColumn(), note, console=Console(stderr=True))
         self._bars: dict[str, Any] = {}
 
     def show(self, stage: dict[str, Any]) -> None:
         if stage["key"] not in self._bars:
             self._bars[stage["key"]] = self.progress.add_task(stage["name"], total=stage["total"], note="")
         self.progress.update(self._bars[stage["key"]], completed=stage["done"], note=_describe(stage))
-        for line in stage["advice"] if stage["state"] != "running" else ():
-            print(line, file=sys.stderr)
 
 
 @contextmanager

@@ -4,7 +4,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
 from blockseg.engine.resources import Resources
-from blockseg.targets.base import Cause, Request
+from blockseg.errors import StageError
+from blockseg.targets.base import Cause, Refused, Request
 
 _GROWING_KEY = {Cause.OUT_OF_MEMORY: "mem_limit", Cause.TIME_LIMIT: "time_limit"}
 _HOPELESS = (Cause.CANCELLED, Cause.DISK_FULL, Cause.CANNOT_START)
@@ -53,15 +54,29 @@ def next_request(failures: list[Failure], used: Request, current: Request, resou
     return None if at_ceiling else current
 
 
-def advice(failure: Failure, used: Request, files: dict[str, str]) -> str:
-    """Return the next step after a failure for good. `files` holds the path of the config file for each key."""
+def explain_refusal(
+    refusal: Refused, label: str, files: dict[str, str], verdict: str = "the job was refused"
+) -> StageError:
+    """`files` holds the path of the config file for each key."""
+    lines = [f"{label}: {verdict}: {refusal}"]
+    lines += [f"Command: {refusal.command}"] if refusal.command else []
+    changes = [f'"{key}" in {files[key]}' for key in refusal.keys if key in files]
+    lines += [f"Change {' or '.join(changes)}."] if changes else []
+    return StageError("\n".join(lines))
+
+
+def advice(failure: Failure, used: Request, files: dict[str, str], unit_name: str = "") -> str:
+    """Return the next step after a failure for good."""
     if failure.limits:
         changes = " or ".join(f'"{key}" above {getattr(used, key):g} in {files[key]}' for key in failure.limits)
-        return f"Set {changes}, or use smaller blocks, and run again."
+        other_way = {"block": ", or use smaller blocks", "problem": ", or raise n_scales"}.get(unit_name, "")
+        return f"Set {changes}{other_way}, and run again."
     if failure.cause is Cause.DISK_FULL:
         return "Free some space or quota, and run again."
     if failure.cause is Cause.CANNOT_START:
-        places = " and ".join(dict.fromkeys(files[key] for key in ("mem_limit", "time_limit", "partition")))
+        places = " and ".join(
+            dict.fromkeys(files[key] for key in ("mem_limit", "time_limit", "partition", "groupname"))
+        )
         return f"Check the request in {places} against the site's limits, and run again."
     return (
         "Run again to go on."

@@ -1,10 +1,11 @@
-"""`status.json`: what a run is doing, for `blockseg status` and other tools to watch."""
+"""What a run is doing: `status.json` for `blockseg status` and other tools, and the stages' logs for people."""
 
 import logging
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
+from pathlib import Path
 from typing import Any
 
 from blockseg.engine.claims import this_process
@@ -13,6 +14,12 @@ from blockseg.storage.files import read_json, write_json
 
 log = logging.getLogger("blockseg")
 watcher: ContextVar[Callable[[dict[str, Any]], None] | None] = ContextVar("watcher", default=None)
+
+
+def append_to_log(path: Path, *messages: str) -> None:
+    stamp = time.strftime("%Y-%m-%d %H:%M:%S")
+    with suppress(OSError), path.open("a", encoding="utf-8") as file:
+        file.writelines(f"{stamp} {message}\n" for message in messages)
 
 
 def publish_status(folder: RunFolder, stage: dict[str, Any]) -> None:

@@ -36,6 +36,11 @@ class Batch:
     command: Sequence[str]
     request: Request
     preloadable: bool = False  # `command` is `python -m MODULE ...` of this Python, and its `main` may run repeatedly
+    script_folder: Path | None = None  # inside `folder`, if the script is not to lie there itself
+
+    def make_log_folders(self) -> None:
+        for log in self.log(0), self.error_log(0):
+            log.parent.mkdir(parents=True, exist_ok=True)
 
     def log(self, index: int | str) -> Path:
         return self.folder / "logs" / f"{self.name}_{index}.log"
@@ -85,6 +90,10 @@ class Busy(BlocksegError):
     """The scheduler is down or at a submit limit; the same call may work later."""
 
 
+class Full(Busy):
+    """The scheduler answers, but takes no more of this user's jobs for now."""
+
+
 class Target(ABC):
     """A place that runs jobs. It keeps no state that a restarted driver would need: job ids say it all."""
 
@@ -94,7 +103,7 @@ class Target(ABC):
     poll_seconds: ClassVar[tuple[float, float]] = (0.25, 30.0)  # the first and the longest wait between polls
 
     def script(self, batch: Batch) -> Path:
-        return batch.folder / f"{self.name}_{batch.name}.sh"
+        return (batch.script_folder or batch.folder) / f"{self.name}_{batch.name}.sh"
 
     @abstractmethod
     def check(self, request: Request) -> Sequence[str]:
@@ -119,6 +128,18 @@ class Target(ABC):
     @abstractmethod
     def cancel(self, ids: Collection[str]) -> None:
         """End these jobs and no others. Jobs that are over already are no error."""
+
+    def dry_run(self, batch: Batch) -> Refused | None:
+        """Ask about a request without queueing it. Raise a refusal that is sure to last; return one that may pass."""
+        return None
+
+    def find(self, script: Path, known: Mapping[str, int]) -> Mapping[str, int]:
+        """Return the index by id of the jobs that may still run this script. May raise `Busy`.
+
+        `known` are those that were submitted. A scheduler that can tell leaves out ids that it has since given to
+        other jobs, and adds jobs whose ids never arrived.
+        """
+        return known
 
     def logs(self, batch: Batch, index: int) -> Sequence[Path]:
         """Return every file in which the job or the scheduler may say why the job died."""

@@ -33,7 +33,8 @@ class HTCondor(Scheduler):
     }
     without_effect = ("partition", "qos")
     constraint = r'(?:[\w .,()!<>=?&|+*/:-]|(?<!\w)"[^"$\\\n]*")+'  # a ClassAd expression
-    busy = r"failed to connect|can't find address|MAX_JOBS_(SUBMITTED|PER_OWNER)"
+    busy = r"failed to connect|can't find address"
+    full = r"MAX_JOBS_(SUBMITTED|PER_OWNER)"
     blame: ClassVar = {"requirements": ["constraints"], "accounting_group": ["groupname"]}
 
     def check(self, request: Request) -> Sequence[str]:
@@ -47,7 +48,7 @@ class HTCondor(Scheduler):
 
     def directives(self, batch: Batch) -> Iterator[str]:
         request = batch.request
-        yield f"executable = {_literal(self.script(batch).name)}"
+        yield f"executable = {_literal(str(self.script(batch).relative_to(batch.folder)))}"
         yield from ("arguments = $(index)", "transfer_executable = false", "should_transfer_files = NO")
         yield f"batch_name = {job_name(batch)}"
         yield from (f"MY.{name} = {value}" for name, value in _limits(request).items())
@@ -70,8 +71,7 @@ class HTCondor(Scheduler):
             raise Refused(
                 f"HTCondor cannot use {str(batch.folder)!r}. Choose a tmp_folder without line breaks or `$$(`."
             )
-        for log in batch.log(0), batch.error_log(0):
-            log.parent.mkdir(parents=True, exist_ok=True)
+        batch.make_log_folders()
         save_script(self.submit_file(batch), "\n".join([*self.directives(batch), ""]))
         # A job inherits no environment, not even the home folder that `module` and numba's cache look for.
         request = replace(batch.request, directives=["export HOME=~ PATH"])
@@ -79,7 +79,8 @@ class HTCondor(Scheduler):
 
     def submission(self, batch: Batch, *indices: int) -> Command:
         queue = f"index in {','.join(map(str, indices))}"
-        return Command(["condor_submit", "-terse", self.submit_file(batch).name, "-queue", queue], cwd=batch.folder)
+        file = self.submit_file(batch).relative_to(batch.folder)
+        return Command(["condor_submit", "-terse", file, "-queue", queue], cwd=batch.folder)
 
     def submit(self, batch: Batch, indices: Sequence[int]) -> Iterator[dict[int, str]]:
         for some in chunks(indices, self.option(batch.request, "array_size") or self.array_size):

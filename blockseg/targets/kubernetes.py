@@ -36,7 +36,8 @@ class Kubernetes(Scheduler):
         "pod_spec": Option("Further fields of the pod, such as tolerations or serviceAccountName.", {}, dict),
     }
     without_effect = ("partition", "groupname", "qos", "constraints", "directives")
-    busy = r"connection refused|unable to connect|was refused|ServiceUnavailable|TooManyRequests|exceeded quota|timeout"
+    busy = r"connection refused|unable to connect|was refused|ServiceUnavailable|TooManyRequests|timeout"
+    full = r"exceeded quota"
     blame: ClassVar = {r"": ["target_options"]}
 
     def check(self, request: Request) -> Sequence[str]:
@@ -61,8 +62,7 @@ class Kubernetes(Scheduler):
         if not any(batch.folder.is_relative_to(mount) for mount in self.option(batch.request, "volumes")):
             message = f"Pods cannot see {batch.folder}. Mount it in `volumes`, at the path that it has on this machine."
             raise Refused(message, keys=["target_options"])
-        for log in batch.log(0), batch.error_log(0):
-            log.parent.mkdir(parents=True, exist_ok=True)
+        batch.make_log_folders()
         save_script(self.script(batch), render_script(batch, redirect=True))
         # `command` fills in the index. It must be blank here: kubectl prints nothing for an edit that changes nothing.
         save_script(self.manifest(batch), json.dumps(self._job(batch, [""]), indent=2))

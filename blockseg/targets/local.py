@@ -105,6 +105,7 @@ class Local(Target):
         return [key for key in _IGNORED_KEYS if getattr(request, key)]
 
     def write_script(self, batch: Batch) -> None:
+        batch.make_log_folders()
         save_script(self.script(batch), render_script(batch))
 
     def command(self, batch: Batch, index: int) -> str:

@@ -74,9 +74,9 @@ class Pbs(Scheduler):
         return self.qsub(batch, self.own_log(batch, "^array_index^"), job_name(batch), "-J", array.ranges)
 
     def qsub(self, batch: Batch, log: Path, name: str, *flags: str) -> Command:
-        """The path is relative because qsub takes what precedes a colon for a host."""
-        args = "qsub", "-o", str(log.relative_to(batch.folder)), "-N", name, *flags, self.script(batch).name
-        return Command(args, cwd=batch.folder)
+        """The paths are relative because qsub takes what precedes a colon for a host."""
+        log, script = (path.relative_to(batch.folder) for path in (log, self.script(batch)))
+        return Command(["qsub", "-o", log, "-N", name, *flags, script], cwd=batch.folder)
 
     def poll(self, ids: Collection[str]) -> dict[str, Status]:
         found = self.qstat(ids)

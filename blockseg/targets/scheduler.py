@@ -11,7 +11,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, ClassVar
 
-from blockseg.targets.base import Batch, Busy, Cause, Refused, Request, Status, Target
+from blockseg.targets.base import Batch, Busy, Cause, Full, Refused, Request, Status, Target
 from blockseg.targets.command import Command
 from blockseg.targets.script import render_script, save_script
 
@@ -60,10 +60,6 @@ class Array:
                 if not link.is_symlink():
                     link.symlink_to(os.path.relpath(log, links))
         return links / f"{placeholder}.log", links / f"{placeholder}.err"
-
-
-class _Full(Busy):
-    """The queue takes no more of this user's jobs for now."""
 
 
 class Scheduler(Target):
@@ -153,8 +149,7 @@ class Scheduler(Target):
         self.check(batch.request)
         if self.plain_log_names and not re.fullmatch(r"[\w.+-]+", batch.name):
             raise Refused(f"{self.name} cannot name logs after {batch.name!r}. Use only letters, digits and `_.+-`.")
-        for log in batch.log(0), batch.error_log(0):
-            log.parent.mkdir(parents=True, exist_ok=True)
+        batch.make_log_folders()
         own = [f"{self.prefix} {directive}" for directive in self.directives(batch)]
         extra = [
             f"{self.prefix} {line}" if re.match(self.bare_directive, line) else line
@@ -178,7 +173,7 @@ class Scheduler(Target):
             return
         try:
             reply = self.send(self.array_submission(batch, array), batch.request).groupdict("")
-        except _Full:  # an array larger than the submit limit would never be taken
+        except Full:  # an array larger than the submit limit would never be taken
             for half in chunks(array.indices, math.ceil(len(array.indices) / 2)):
                 yield from self._submit_array(batch, Array(half, array.offset))
         else:
@@ -197,19 +192,24 @@ class Scheduler(Target):
         result = command.run()
         if not result.returncode and (reply := re.search(self.reply, result.stdout, re.MULTILINE)):
             return reply
+        raise self.objection(result, request, str(command))
+
+    def objection(self, result: subprocess.CompletedProcess[str], request: Request, command: str) -> Busy | Refused:
+        """Read the answer to a submission that was not taken."""
         words = _words(result)
         verdict = words  # without the user's names: a partition called large-memory is not about memory
         for name in filter(None, (request.partition, request.groupname, request.qos)):
             verdict = re.sub(rf"(?<!\w){re.escape(name)}(?!\w)", "", verdict)
         if re.search(self.full, verdict, re.IGNORECASE):
-            raise _Full(words)
+            return Full(words)
         if re.search(self.busy, verdict, re.IGNORECASE):
-            raise Busy(words)
+            return Busy(words)
         keys = next((keys for pattern, keys in self.blame.items() if re.search(pattern, verdict, re.IGNORECASE)), None)
         if keys is None:
             suspects = "partition", "groupname", "qos", "constraints", "directives", "target_options"
             keys = [key for key in suspects if getattr(request, key)]
-        raise Refused(words, str(command), keys)
+        # An unset key is to blame only as the first suspect, as where a site demands an account.
+        return Refused(words, command, [*keys[:1], *(key for key in keys[1:] if getattr(request, key))])
 
     def ask(self, *args: str, harmless: str = r"(?!)") -> str:
         """Run a query or a cancellation. A failure raises `Busy`, unless each of its complaints is `harmless`."""

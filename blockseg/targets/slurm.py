@@ -2,13 +2,13 @@
 
 import os
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import ClassVar
 
 from blockseg.errors import BlocksegError
-from blockseg.targets.base import Batch, Cause, State, Status
+from blockseg.targets.base import Batch, Busy, Cause, Refused, State, Status
 from blockseg.targets.command import Command
 from blockseg.targets.scheduler import Array, Scheduler, chunks, clock, job_name, mebibytes
 
@@ -25,7 +25,11 @@ _ENDED = {
 }
 _RUNNING = "RUNNING", "COMPLETING", "SUSPENDED", "STOPPED", "SIGNALING", "RESIZING", "STAGE_OUT"
 # By default Slurm accepts a job that is over a limit, and lets it wait for ever.
-_HOPELESS = r"PartitionTimeLimit|MaxMemPerLimit|(QOS|Assoc)Max\w+Per(Job|Node)\w*"
+_HOPELESS = (
+    r"Partition(TimeLimit|Config)|MaxMemPerLimit|(QOS|Assoc)Max\w+Per(Job|Node)\w*|QOSMin\w+|BadConstraints"
+    r"|Invalid(Account|QOS)|(Account|QOS)NotAllowed|DependencyNeverSatisfied"
+)
+_LASTING = r"invalid|unrecognized option"  # a dry run also fails while the nodes that would fit are down
 _OVERRIDES = {
     "SBATCH_PARTITION": "partition",
     "SBATCH_ACCOUNT": "groupname",
@@ -86,13 +90,36 @@ class Slurm(Scheduler):
 
     def array_submission(self, batch: Batch, array: Array) -> Command:
         logs = [_literal(path).replace("\0", "%a") for path in array.logs(batch, "\0")]
-        flags = "-o", logs[0], "-e", logs[1], "-J", job_name(batch), "-a", array.ranges
+        name = f"{job_name(batch)}+{array.offset}".removesuffix("+0")  # `find` reads the offset from it
+        flags = "-o", logs[0], "-e", logs[1], "-J", name, "-a", array.ranges
         return _sbatch(batch, *flags, self.script(batch), "", str(array.offset))
 
     def submit(self, batch: Batch, indices: Sequence[int]) -> Iterator[dict[int, str]]:
         # With a backslash in the path, all jobs of an array would share one log.
         for group in chunks(indices, 1) if "\\" in str(batch.log(0)) else [indices]:
             yield from super().submit(batch, group)
+
+    def dry_run(self, batch: Batch) -> Refused | None:
+        self.write_script(batch)
+        result = _sbatch(batch, "--test-only", self.script(batch)).run()
+        objection = self.objection(result, batch.request, "") if result.returncode else None
+        if isinstance(objection, Busy) or (objection and re.search(_LASTING, str(objection), re.IGNORECASE)):
+            raise objection
+        return objection
+
+    def find(self, script: Path, known: Mapping[str, int]) -> dict[str, int]:
+        live = "--states=PENDING,CONFIGURING,RUNNING,SUSPENDED"
+        query = "squeue", "--noheader", "--all", "--array", f"--user={os.getuid()}", live, "--format=%i|%j|%o"
+        row = rf"^(\d+(?:_(\d+))?)\|([^|\n]*)\|{re.escape(str(script))}(?: |$)"
+        found = {}
+        for suffix, flags, _ in _by_cluster(known or [""]):
+            for job, element, name in re.findall(row, self.ask(*query, *flags), re.MULTILINE):
+                number = re.search(r"\+(\d+)$" if element else r"_(\d+)$", name)
+                if job + suffix in known:
+                    found[job + suffix] = known[job + suffix]
+                elif element or number:
+                    found[job + suffix] = int(element or 0) + int(number[1] if number else 0)
+        return found
 
     def site_array_size(self) -> int:
         limits = re.findall(r"(?:MaxArraySize\s*= |max_array_tasks=)(\d+)", self.ask("scontrol", "show", "config"))
@@ -105,6 +132,10 @@ class Slurm(Scheduler):
             query_past = "sacct", "--noheader", "--parsable2", "--allocations", "--format=JobID,State,Reason,Partition"
             past = self._query(set(ids) - set(found), *query_past)
             found |= {job: status for job, status in past.items() if status.state is State.ENDED}
+        # Where accounts are not enforced, some versions show this reason for jobs that start all the same.
+        doubted = [job for job, status in found.items() if status.detail == "PENDING (InvalidAccount)"]
+        if doubted and re.search(r"AccountingStorageEnforce\s*= none", self.ask("scontrol", "show", "config")):
+            found |= {job: Status(State.QUEUED, detail=found[job].detail) for job in doubted}
         return found
 
     def _query(self, ids: Collection[str], *command: str) -> dict[str, Status]:

@@ -4,10 +4,9 @@ import time
 from pathlib import Path
 
 from blockseg.engine.claims import claim, holder
-from blockseg.engine.dealing import stop_jobs
+from blockseg.engine.dealing import jobs_left, stop_jobs
 from blockseg.engine.job_folder import JobFolder
 from blockseg.errors import StageError
-from blockseg.storage.files import read_json
 from blockseg.tools.status import existing_run
 
 _DRIVER_SECONDS = 60
@@ -21,7 +20,8 @@ def cancel_run(tmp_folder: str | Path) -> bool:
         deadline = time.monotonic() + _DRIVER_SECONDS
         while (driver := holder(run.driver_claim)) is not None and time.monotonic() < deadline:
             time.sleep(0.1)
-        busy = [folder for folder in map(JobFolder, (run.path / "jobs").glob("*/")) if _has_jobs(folder)]
+        folders = map(JobFolder, (run.path / "jobs").glob("*/"))
+        busy = [folder for folder in folders if folder.is_claimed() or jobs_left(folder)]
         for folder in busy:
             stop_jobs(folder)
     if driver is not None:
@@ -30,7 +30,3 @@ def cancel_run(tmp_folder: str | Path) -> bool:
             "does not react and may submit more. End it, and cancel again."
         )
     return had_driver or bool(busy)
-
-
-def _has_jobs(folder: JobFolder) -> bool:
-    return bool((read_json(folder.ledger) or {}).get("ids")) or folder.is_claimed()

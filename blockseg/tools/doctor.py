@@ -18,11 +18,11 @@ from blockseg.engine.config_files import check_config_dir, config_path, load_con
 from blockseg.engine.dealing import patiently
 from blockseg.engine.interrupts import deferring_ctrl_c
 from blockseg.engine.resources import Resources, resolve_resources
-from blockseg.engine.supervisor import explain_refusal
+from blockseg.engine.retry import Failure, advice, explain_refusal
 from blockseg.engine.tracking import TrackedJob
 from blockseg.storage.files import read_json
 from blockseg.targets import find_target
-from blockseg.targets.base import Batch, Busy, Refused, State, Target
+from blockseg.targets.base import Batch, Busy, Cause, Refused, State, Target
 from blockseg.version import __version__
 
 
@@ -53,8 +53,6 @@ def examine_site(target: str, config_dir: str = "", tmp_folder: str | Path = "."
     findings, grace = _distinct_requests(site.name, config_dir)
     Path(tmp_folder).mkdir(parents=True, exist_ok=True)
     folder = Path(tempfile.mkdtemp(prefix="blockseg_doctor_", dir=tmp_folder)).absolute()
-    for name in "logs", "error_logs":
-        (folder / name).mkdir()
     trials = [_Trial(site, folder, index, finding, config_dir) for index, finding in enumerate(findings)]
     try:
         with claim(folder / "doctor.claim"):
@@ -145,7 +143,7 @@ class _Trial:
         else:
             job.silent_since = job.silent_since or time.monotonic()
             failure = job.silent_failure(self.target, self.batch)
-            self.finding.message = f"Job {job.id} ended: {failure.cause}. {failure.message}\n{self._hint()}"
+            self.finding.message = f"Job {job.id} ended: {failure.cause}. {failure.message}\n{self._hint(failure)}"
             if failure.explains_itself or self._has_errors() or time.monotonic() - job.silent_since >= grace:
                 self.finding.outcome = "failed"
 
@@ -161,7 +159,9 @@ class _Trial:
         log = self.batch.error_log(self.job.index)
         return log.exists() and log.stat().st_size > 0
 
-    def _hint(self) -> str:
+    def _hint(self, failure: Failure) -> str:
+        if failure.cause in (Cause.OUT_OF_MEMORY, Cause.TIME_LIMIT, Cause.CANNOT_START):
+            return advice(failure, self.batch.request, self.files)
         log = self.batch.error_log(self.job.index)
         if not log.exists():
             return f"It wrote no log. If it did start, the node cannot see or write {self.batch.folder.parent}."

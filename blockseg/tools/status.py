@@ -8,7 +8,7 @@ from typing import Any
 
 from blockseg.engine.claims import holder
 from blockseg.engine.job_folder import JobFolder
-from blockseg.engine.progress import duration
+from blockseg.engine.progress import duration, units_done
 from blockseg.engine.run_folder import FORMAT, RunFolder
 from blockseg.errors import ConfigError
 from blockseg.storage.files import read_json, require_format
@@ -33,8 +33,9 @@ def read_status(tmp_folder: str | Path) -> dict[str, Any]:
     status["driver"] = None if driver is None else {"host": driver.get("host"), "pid": driver.get("pid")}
     for stage in status["stages"]:
         if stage["state"] == "running" and (driver is None or stage is not status["stages"][-1]):
-            done = len(JobFolder(folder.jobs(stage["key"])).results())  # its jobs may have gone on
-            stage |= {"state": "interrupted", "done": done, "seconds_left": None, "waiting_for": ""}
+            stage |= {"state": "interrupted", "seconds_left": None, "waiting_for": ""}
+        if stage["state"] not in ("running", "done"):  # its jobs may have gone on, or have been pasted by hand
+            stage["done"] = len(JobFolder(folder.jobs(stage["key"])).results())
     return status
 
 
@@ -58,7 +59,7 @@ def format_status(status: dict[str, Any]) -> str:
 
 
 def _headline(stage: dict[str, Any]) -> str:
-    parts = [f"{stage['done']}/{stage['total']} {stage['unit']}s", f"{duration(stage['seconds'])} on {stage['target']}"]
+    parts = [units_done(stage), f"{duration(stage['seconds'])} on {stage['target']}"]
     if stage["state"] == "running" and stage["seconds_left"] is not None:
         parts.append(f"about {duration(stage['seconds_left'])} left")
     if peaks := [job["peak_memory"] for job in stage["jobs"] if "peak_memory" in job]:
@@ -67,6 +68,10 @@ def _headline(stage: dict[str, Any]) -> str:
 
 
 def _details(stage: dict[str, Any]) -> Iterator[str]:
+    if stage["state"] not in ("running", "done") and stage["done"] == stage["total"]:
+        yield "Its jobs have since done all its work. Run again to go on."
+        return
+    yield from stage["error"].removeprefix(f"{stage['name']}: ").splitlines()
     if stage["state"] == "interrupted":
         yield "Its driver is gone, and jobs may still be at work. Run again to adopt them, or use `blockseg cancel`."
     if stage["waiting_for"]:

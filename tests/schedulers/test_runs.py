@@ -103,7 +103,7 @@ def test_a_refusal_names_the_key_and_its_file_in_a_run_and_in_the_doctor(site, r
     if not site.refused:
         pytest.skip("this target takes every request")
     run.project.configure("triple", **site.refused)
-    advice = f'Change "{next(iter(site.refused))}" in {run.project.config_dir}/triple.config.'
+    advice = f'Change "{next(iter(site.refused))}" in {run.project.config_dir}/triple.config'
     with pytest.raises(blockseg.BlocksegError, match=r"refused(.|\n)*Command: ") as refusal:
         run.finish()
     assert advice in str(refusal.value)

@@ -42,8 +42,9 @@ class TestWithoutAccounting:
         wait_for_end(site, submit(site, batch, [0, 1]).values())
         assert [said(batch, 0), said(batch, 1)] == [[[["0"], None]], [[["1"], None]]]
 
-    def test_a_job_that_would_wait_for_ever_is_reported(self, site, prepare):
-        batch = prepare(REPORT, partition="large", time_limit=121)
+    @pytest.mark.parametrize("too_much", [{"time_limit": 121}, {"threads_per_job": 6}])
+    def test_a_job_that_would_wait_for_ever_is_reported(self, site, prepare, too_much):
+        batch = prepare(REPORT, partition="large", **too_much)
         assert cause_of_death(site, batch, 0, submit(site, batch, [0])[0]) is Cause.CANNOT_START
 
     def test_a_preempted_job_is_queued_again_and_keeps_its_log(self, site, prepare):

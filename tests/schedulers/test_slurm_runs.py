@@ -1,6 +1,9 @@
 """Runs on a real Slurm while things go wrong."""
 
+import json
 import os
+import re
+import shutil
 import signal
 import subprocess
 from collections import Counter
@@ -9,9 +12,12 @@ from contextlib import contextmanager
 import pytest
 
 import blockseg
+from blockseg.engine.dry_run import try_requests
+from blockseg.tools.cancel import cancel_run
 from blockseg.tools.doctor import examine_site
 from tests.schedulers.jobs import SLEEP, submit
 from tests.schedulers.site import on_sites, wait_for
+from tests.schedulers.toy import Triple
 
 
 def slurm(*args):
@@ -86,6 +92,36 @@ class TestWithoutAccounting:
             assert driver.wait(90) == 0
         assert run.calls() == Counter(range(4))
 
+    def test_jobs_whose_ids_never_arrived_are_adopted(self, run, monkeypatch):
+        run.project.configure("global", directives=["--hold"], target_options={"array_size": 2})
+        run.arguments["max_jobs"] = 4
+        (mute := run.root / "sbatch").write_text(
+            f'#!/bin/sh\n{shutil.which("sbatch")} "$@" >>{run.root}/replies\n'
+            "echo 'sbatch: error: Batch job submission failed: Socket timed out on send/recv operation' >&2; exit 1\n"
+        )
+        mute.chmod(0o755)
+        monkeypatch.setenv("PATH", str(run.root), prepend=os.pathsep)
+        with run.driver() as driver:
+            wait_for(lambda: run.states() == ["queued"] * 4)
+            arrays = re.findall(r"\d+", (run.root / "replies").read_text())
+            assert [job["id"] for job in run.stage()["jobs"]] == [f"{array}_{i}" for array in arrays for i in (0, 1)]
+            slurm("scontrol", "release", ",".join(arrays))
+            assert driver.wait(90) == 0
+        assert run.calls() == Counter(range(4))
+
+    @pytest.mark.parametrize("then", ["cancel", "run again"])
+    def test_a_dead_drivers_jobs_are_known_by_their_script_not_their_ids(self, site, run, prepare, then):
+        run.project.configure("global", directives=["--hold"])
+        with run.driver():
+            wait_for(lambda: run.states() == ["queued"] * 2)
+        other = submit(site, prepare(SLEEP, directives=["--hold"]), [0])[0]
+        ledger = next(run.tmp.glob("jobs/*/ledger.json"))
+        ledger.write_text(json.dumps(json.loads(ledger.read_text()) | {"ids": {"0": other}}))  # as if it was reused
+        run.project.configure("global", directives=[])
+        cancel_run(run.tmp) if then == "cancel" else run.finish()
+        assert slurm("squeue", "-h", "-t", "pending", "-o", "%i") == other
+        site.target.cancel([other])
+
     def test_the_doctor_takes_back_a_job_that_does_not_start(self, run):
         run.project.configure("global", directives=["--hold"])
         (finding,) = examine_site("slurm", str(run.project.config_dir), run.tmp, wait=6)
@@ -97,17 +133,10 @@ class TestWithoutAccounting:
 
 @on_sites("slurm-strict")
 class TestWithAccounting:
-    def test_a_bad_account(self, run):
-        run.project.configure("global", groupname="nobody")
-        with pytest.raises(
-            blockseg.BlocksegError, match=r'Invalid account.*\nCommand: sbatch .*\nChange "groupname" in'
-        ):
-            run.finish()
-
-    def test_a_kill_by_the_kernel_recovers(self, run):
-        (run.root / "gigabytes_2").write_text("1")
-        run.finish()
-        assert run.causes() == ["out of memory"]
+    def test_a_later_stages_request_that_no_node_meets_now_is_a_warning(self, run, caplog):
+        greedy = {"triple": {"mem_limit": 1450}}
+        try_requests([Triple(**run.arguments), Triple(**run.arguments, overrides=greedy)])
+        assert re.search(r'would not start its job now: .*node configuration.*\nChange "mem_limit" in', caplog.text)
 
     def test_a_refused_retry_lets_the_other_jobs_finish(self, run):
         run.project.configure("global", mem_limit=10)  # the largest node has less than 20

@@ -1,15 +1,21 @@
 """Rare answers of a scheduler, played to the driver by the local target."""
 
+import re
+import subprocess
+
+import numpy as np
 import pytest
 
 import blockseg
 from blockseg.engine.claims import claim
 from blockseg.engine.tracking import TrackedJob
 from blockseg.targets import find_target
-from blockseg.targets.base import Batch, Busy, Cause, Request, State, Status
+from blockseg.targets.base import Batch, Busy, Cause, Full, Request, State, Status
 from blockseg.targets.local import Local
+from blockseg.targets.slurm import Slurm
+from blockseg.tools.status import format_status, read_status
 from tests.schedulers.site import Site
-from tests.schedulers.toy import Run
+from tests.schedulers.toy import VALUES, Run, Triple
 
 
 @pytest.fixture
@@ -42,7 +48,7 @@ def test_a_retry_that_would_never_start_sets_the_ceiling(run, monkeypatch):
 @pytest.mark.parametrize(("mem_limit", "replaced"), [(0.5, []), (2, ["stranded 0", "stranded 1"])])
 def test_queued_jobs_are_adopted_unless_the_resources_have_changed(run, monkeypatch, mem_limit, replaced):
     cancelled = strand(monkeypatch, lambda request: True, Status(State.QUEUED))
-    monkeypatch.setattr("blockseg.engine.supervisor.Supervisor._cancel", lambda self: None)  # as if it were killed
+    monkeypatch.setattr("blockseg.engine.submitter.Submitter.cancel", lambda *_: None)  # as if it were killed
     monkeypatch.setattr("blockseg.engine.supervisor.Supervisor._inspect", lambda self, job: 1 / 0)
     for limit in 0.5, mem_limit:
         run.project.configure("global", mem_limit=limit)
@@ -57,12 +63,61 @@ def test_the_user_is_told_once_why_the_run_waits(run, monkeypatch, caplog):
 
     def submit_later(self, batch, indices):
         if complaints:
-            raise Busy(complaints.pop())
+            raise Full(complaints.pop())
         return submit(self, batch, indices)
 
     monkeypatch.setattr(Local, "submit", submit_later)
+    monkeypatch.setattr("blockseg.engine.supervisor._OUTAGE_HOURS", 0)  # a full queue is no outage
     run.finish()
     assert caplog.text.count("waiting for the scheduler: AssocMaxSubmitJobLimit") == 1
+
+
+def test_a_query_that_fails_for_good_ends_the_run(run, monkeypatch):
+    def poll(self, ids):
+        raise Busy("squeue: error: Invalid authentication credential")
+
+    cancelled = strand(monkeypatch, lambda request: True, None)
+    monkeypatch.setattr(Local, "poll", poll)
+    monkeypatch.setattr("blockseg.engine.supervisor._OUTAGE_HOURS", 0.1 / 3600)
+    with pytest.raises(blockseg.BlocksegError, match=r"scheduler has not answered.*Invalid authentication"):
+        run.finish()
+    assert cancelled == ["stranded 0", "stranded 1"]
+    assert "Invalid authentication" in format_status(read_status(run.tmp))
+
+
+@pytest.mark.parametrize(
+    ("reason", "enforced", "cause"),
+    [
+        ("BadConstraints", "none", Cause.CANNOT_START),
+        ("InvalidAccount", "associations", Cause.CANNOT_START),
+        ("InvalidAccount", "none", None),
+        ("PartitionDown", "none", None),
+        ("QOSMaxJobsPerUserLimit", "qos", None),
+    ],
+)
+def test_only_a_reason_that_never_clears_ends_the_wait_for_slurm(monkeypatch, reason, enforced, cause):
+    answers = {"squeue": f"47|PENDING|{reason}|normal", "scontrol": f"AccountingStorageEnforce = {enforced}"}
+    monkeypatch.setattr(Slurm, "ask", lambda self, program, *_, **__: answers[program])
+    assert Slurm().poll(["47"])["47"].cause is cause
+
+
+def test_a_pasted_command_runs_its_own_job_though_a_later_workflow_has_the_same_stage(run):
+    run.project.configure("global", max_num_retries=0)
+    (run.root / "raise_2").touch()
+    with pytest.raises(blockseg.BlocksegError, match="a broken block") as failure:
+        run.finish()
+    (run.root / "raise_2").unlink()
+    later = Triple(**run.arguments | {"output_key": "later"})
+    blockseg.run(later, progress=False)
+    subprocess.run(re.search("To run only this job: (.*)", str(failure.value))[1], shell=True, check=True)
+    np.testing.assert_array_equal(run.project.get("out"), VALUES * 3)
+    assert later.fresh().key in (run.tmp / "local_triple.sh").read_text()
+
+
+def test_a_lost_connection_is_retried_though_its_message_repeats(run):
+    (run.root / "outages_2").write_text("2")
+    run.finish()
+    assert run.causes() == [Cause.NETWORK] * 2
 
 
 def test_a_lock_that_outlives_its_job_is_named_once(tmp_path):

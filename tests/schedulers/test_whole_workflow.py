@@ -1,4 +1,4 @@
-"""A whole segmentation on real schedulers."""
+"""A whole segmentation on real schedulers. For Slurm, see test_story.py."""
 
 import numpy as np
 
@@ -7,7 +7,7 @@ from tests.schedulers.site import on_sites
 from tests.support import Project
 
 
-@on_sites("slurm", "sge", "htcondor", "kubernetes")
+@on_sites("sge", "htcondor", "kubernetes")
 def test_the_result_equals_the_local_one(site, tmp_path):
     results = []
     for target, settings in ("local", {}), (site.target_name, site.settings()):

@@ -32,6 +32,9 @@ class Triple(blockseg.VolumeStage):
             time.sleep(0.05)
         if (root / f"raise_{block.id}").exists():
             raise ZeroDivisionError("a broken block")
+        if (outages := root / f"outages_{block.id}").exists() and (left := int(outages.read_text())):
+            outages.write_text(str(left - 1))
+            raise ConnectionError("the object store does not answer")
         if (root / f"insatiable_{block.id}").exists():
             raise MemoryError
         if (greed := root / f"gigabytes_{block.id}").exists() and self.job.request.mem_limit < float(greed.read_text()):
