@@ -1,6 +1,10 @@
-"""Counts and measures the labels of one block, and joins such rows from many. Voxels are taken a run at a time."""
+"""Counts and measures the labels of one block, and joins such rows from many.
+
+It is all NumPy: on runs of voxels that is as fast as compiled loops, which take each job a second to load.
+"""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,55 +20,71 @@ def first_rows(*columns: np.ndarray) -> np.ndarray:
     return np.flatnonzero(changes)
 
 
+class Runs(NamedTuple):
+    """An array as runs of equal values, of which labels have far fewer than voxels."""
+
+    ids: np.ndarray  # the values that occur, sorted
+    places: np.ndarray  # of each run's value in `ids`
+    lengths: np.ndarray
+
+    @classmethod
+    def of(cls, labels: np.ndarray, starts: np.ndarray | None = None) -> "Runs":
+        """`starts` may cut the flat array in more places than where it changes."""
+        labels = labels.reshape(-1)
+        starts = first_rows(labels) if starts is None else starts
+        return cls(*_rank(labels[starts]), np.diff(starts, append=len(labels)))
+
+    def sums(self, per_run: np.ndarray) -> np.ndarray:
+        return np.bincount(self.places, per_run, len(self.ids))
+
+    def sizes(self) -> np.ndarray:
+        return self.sums(self.lengths).astype(np.int64)
+
+    def filled(self, per_id: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+        """Return the array with another value in place of each id."""
+        return np.repeat(per_id[self.places], self.lengths).reshape(shape)
+
+
+def _rank(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return what `np.unique` does with `return_inverse`, several times as fast where the values lie close."""
+    ids = np.sort(values)
+    ids = ids[first_rows(ids)]
+    if not len(ids) or ids[-1] - ids[0] > 4 * len(values):
+        return ids, np.searchsorted(ids, values)
+    places = np.empty(int(ids[-1] - ids[0]) + 1, np.intp)
+    places[ids - ids[0]] = np.arange(len(ids))
+    return ids, places[values - ids[0]]
+
+
 def count_overlaps(first: np.ndarray, second: np.ndarray) -> Columns:
     """Return each pair of an id in `first` and a label in `second`, sorted, with its number of voxels."""
-    from blockseg.kernels.grouping import combine, group_pairs
-    from blockseg.kernels.regions import compact
-
     first, second = first.reshape(-1), second.reshape(-1)
-    if not len(first):
-        return {"ids": first, "labels": second, "counts": np.empty(0, np.int64)}
     starts = first_rows(first, second)
-    (ids, id_ranks), (labels, label_ranks) = compact(first[starts]), compact(second[starts])
-    pairs, pair_starts, order = group_pairs(id_ranks - 1, label_ranks - 1 + len(ids))
-    counts = combine(np.diff(starts, append=len(first)), pair_starts, order)
-    return {"ids": ids[pairs[:, 0]], "labels": labels[pairs[:, 1] - len(ids)], "counts": counts}
+    (ids, id_places), (labels, label_places) = _rank(first[starts]), _rank(second[starts])
+    pairs = Runs(*_rank(id_places * len(labels) + label_places), np.diff(starts, append=len(first)))
+    return {"ids": ids[pairs.ids // len(labels)], "labels": labels[pairs.ids % len(labels)], "counts": pairs.sizes()}
 
 
 def count_voxels(labels: np.ndarray) -> Columns:
     """Return the sorted ids and their sizes."""
-    from blockseg.kernels.regions import compact, moments
-
-    ids, ranks = compact(labels)
-    sizes = moments(ranks, len(ids), np.zeros(3, np.int64), np.array(labels.shape, np.int64))[1:, 0]
-    return {"ids": ids, "sizes": sizes.astype(np.int64)}
+    runs = Runs.of(labels)
+    return {"ids": runs.ids, "sizes": runs.sizes()}
 
 
 def measure(labels: np.ndarray, origin: Sequence[int]) -> Columns:
     """Return the sorted ids with their sizes, the sums of their coordinates, and their lowest and highest ones."""
-    from blockseg.kernels.regions import compact, moments
-
-    ids, ranks = compact(labels)
-    sums = moments(ranks, len(ids), np.zeros(3, np.int64), np.array(labels.shape, np.int64))[1:]
-    lows, highs = np.full((3, len(ids) + 1), max(labels.shape)), np.zeros((3, len(ids) + 1), np.int64)
-    for z, plane in enumerate(ranks):
-        changes = np.ones(plane.shape, bool)
-        np.not_equal(plane[:, 1:], plane[:, :-1], out=changes[:, 1:])
-        starts = np.flatnonzero(changes)
-        owners = plane.reshape(-1)[starts].astype(np.intp)
-        y, x = np.divmod(starts, plane.shape[1])
-        last_x = x + np.diff(starts, append=plane.size) - 1
-        slices = np.full(len(starts), z)
-        for axis, (low, high) in enumerate([(slices, slices), (y, y), (x, last_x)]):
-            np.minimum.at(lows[axis], owners, low)
-            np.maximum.at(highs[axis], owners, high)
-    return {
-        "ids": ids,
-        "sizes": sums[:, 0].astype(np.int64),
-        "sums": sums[:, 1:] + sums[:, :1] * origin,
-        "lows": lows.T[1:] + origin,
-        "highs": highs.T[1:] + origin,
-    }
+    changes = np.ones(labels.shape, bool)
+    np.not_equal(labels[..., 1:], labels[..., :-1], out=changes[..., 1:])
+    starts = np.flatnonzero(changes)
+    runs, sums = Runs.of(labels, starts), []
+    lows, highs = np.full((3, len(runs.ids)), max(labels.shape)), np.zeros((3, len(runs.ids)), np.int64)
+    for axis, first in enumerate(np.unravel_index(starts, labels.shape)):
+        last = first + runs.lengths - 1 if axis == 2 else first
+        sums.append(runs.sums((first + last + 2 * origin[axis]) * runs.lengths) / 2)
+        np.minimum.at(lows[axis], runs.places, first)
+        np.maximum.at(highs[axis], runs.places, last)
+    boxes = {"lows": lows.T + origin, "highs": highs.T + origin}
+    return {"ids": runs.ids, "sizes": runs.sizes(), "sums": np.column_stack(sums)} | boxes
 
 
 def join(rows: Columns, *keys: str, **methods: np.ufunc) -> Columns:

@@ -6,7 +6,7 @@ range then gathers and merges its rows from the blocks.
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -139,8 +139,7 @@ def check_labels(stage: Stage, location: Location) -> None:
 
 
 class TallyBlocks(TableStage, MaskedStage):
-    kernels: ClassVar[Sequence[str]] = ("regions",)
-    bytes_per_voxel = 24
+    bytes_per_voxel = 32
 
     def tally(self, block: Block) -> Columns:
         """Return the block's rows, sorted by `ids`."""

@@ -39,7 +39,6 @@ class BlockOverlaps(TallyBlocks):
 
     name = "block_node_labels"
     config_classes = (BlockOverlapsConfig,)
-    kernels = ("regions", "grouping")
     bytes_per_voxel = 40
 
     labels_path = PathParameter()

@@ -12,7 +12,7 @@ from blockseg.engine.config_files import config_path
 from blockseg.engine.parameters import KeyParameter, PathParameter
 from blockseg.engine.products import Dataset
 from blockseg.errors import DataError
-from blockseg.kernels.tallies import Columns, count_voxels, join
+from blockseg.kernels.tallies import Columns, Runs, count_voxels, join
 from blockseg.stages.configs import FindLabelingConfig, FindUniquesConfig, WriteConfig
 from blockseg.stages.id_outputs import WriteTable
 from blockseg.stages.id_tables import IdTable, MergeRanges, TableStage, TallyBlocks
@@ -142,15 +142,14 @@ class FillSmallObjects(WriteListed):
     def process_block(self, block: Block) -> int:
         from bioimage_cpp.segmentation import watershed
 
-        from blockseg.kernels.regions import compact
-
-        ids, ranks = compact(read_labels(self.source, block.box))
-        table = np.r_[np.uint64(0), self.new_ids(ids)]
-        mask = ranks != 1 if self.preserve_zeros and ids[0] == 0 else None
-        if table.any() and not table[1 + (mask is not None) :].all():
-            ranks *= (table != 0)[ranks]
-            ranks = watershed(self._heights(block.box), ranks, mask=mask)
-        self.write(block, table[ranks])
+        runs = Runs.of(read_labels(self.source, block.box))
+        table, is_open = self.new_ids(runs.ids), (runs.ids != 0) | (not self.preserve_zeros)
+        if table.any() and not table[is_open].all():
+            seeds = runs.filled(np.arange(1, len(table) + 1, dtype=np.uint32) * (table != 0), block.shape)
+            mask = None if is_open.all() else runs.filled(is_open, block.shape)
+            self.write(block, np.r_[np.uint64(0), table][watershed(self._heights(block.box), seeds, mask=mask)])
+        else:
+            self.write(block, runs.filled(table, block.shape))
         return int(table.max())
 
     @cached_property

@@ -11,6 +11,7 @@ from blockseg.engine.config_files import config_path
 from blockseg.engine.parameters import KeyParameter, PathParameter
 from blockseg.engine.products import fit
 from blockseg.errors import DataError
+from blockseg.kernels.tallies import Runs
 from blockseg.stages.configs import WriteConfig
 from blockseg.stages.maps import MaskedStage
 from blockseg.stages.rows import WriteRows, is_dense
@@ -58,7 +59,6 @@ class Relabelling(MaskedStage, VolumeStage):
     """A stage that replaces each id of a label volume."""
 
     config_classes: ClassVar[Sequence[Any]] = (WriteConfig,)
-    kernels = ("regions",)
     bytes_per_voxel = 24
 
     def new_ids(self, ids: np.ndarray) -> np.ndarray:
@@ -82,14 +82,14 @@ class Relabelling(MaskedStage, VolumeStage):
         return self.load(WriteConfig).chunks
 
     def process_block(self, block: Block) -> int:
-        from blockseg.kernels.regions import compact
-
         labels, mask = read_labels(self.source, block.box), self.inside(block.box)
-        ids, ranks = compact(labels if mask is None else labels * mask)
+        runs = Runs.of(labels if mask is None else labels * mask)
+        del labels
+        table = fit(self.new_ids_in(block, runs.ids), self.sink.dtype, self.result.location)
+        values = runs.filled(table, block.shape)
         if mask is not None:
-            ranks *= mask
-        table = fit(np.r_[np.uint64(0), self.new_ids_in(block, ids)], self.sink.dtype, self.result.location)
-        self.sink.write(block.box, table[ranks])
+            values *= mask
+        self.sink.write(block.box, values)
         return int(table.max())
 
     def finish(self, results: dict[int, Any]) -> dict[str, Any]:
