@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import operator
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -86,7 +87,13 @@ class ReadAssignments(_Assigning):
         location, shape = self.array.location, self.array.shape
         if 0 in shape or not (len(shape) == 1 or (len(shape) == 2 and 2 in shape)):
             raise DataError(f"{location} has shape {shape}, but a table of new ids has (n,), (n, 2) or (2, n).")
-        if shape == (2, 2) and self.array.attrs.get("layout") != "sparse":
+        layout = self.array.attrs.get("layout")
+        if len(shape) == 2 and (layout == "dense" or (layout == "sparse" and shape[1] != 2)):
+            raise DataError(
+                f"{location} has more than a new id in each row, such as counts or measurements. "
+                "Give a table without those, as NodeLabelWorkflow writes by default."
+            )
+        if shape == (2, 2) and layout != "sparse":
             raise DataError(
                 f"{location} has shape (2, 2), so either its rows or its columns could be the pairs of old and new "
                 'id. Store them as rows, and set the attribute "layout" to "sparse".'
@@ -135,7 +142,7 @@ class WriteAssigned(_Assigning, Rewrite):
     def _offsets(self) -> np.ndarray:
         try:
             offsets = json.loads(Path(self.offset_path).read_bytes())["offsets"]
-            return np.array(offsets, np.uint64).reshape(len(self.grid))
+            return np.array(list(map(operator.index, offsets)), np.uint64).reshape(len(self.grid))
         except (ValueError, KeyError, TypeError, OverflowError):
             raise DataError(
                 f'{self.offset_path} must be JSON with a list "offsets" of {len(self.grid)} whole numbers, one for '

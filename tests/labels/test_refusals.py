@@ -3,6 +3,7 @@
 import h5py
 import numpy as np
 import pytest
+import z5py
 
 import blockseg
 from tests.labels.volumes import SHAPE, patches, run, smooth_noise
@@ -36,6 +37,8 @@ REGION = {"global": {"block_shape": [16, 16, 16], "roi_begin": [0, 0, 0], "roi_e
         (WRITE, {"assignment_key": "small"}, r"\(n,\), \(n, 2\) or \(2, n\)"),
         (WRITE, {"assignment_key": "negative"}, "the value -1"),
         (WRITE, {"assignment_path": "absent.pkl", "assignment_key": None}, "cannot be read"),
+        (WRITE, {"assignment_key": "with_counts"}, "more than a new id"),
+        (WRITE, {"assignment_key": "lookup", "offset_path": "offsets.json"}, "1 whole numbers"),
         (NODES, {"input_key": "small"}, "whole factor per axis"),
         (NODES, {"ignore_label": -1}, "ignore_label must be"),
         (MORPHOLOGY, {"csv_path": "objects.csv"}, "has no voxel size"),
@@ -52,6 +55,10 @@ def test_refused_before_any_job(project, monkeypatch, call, changes, message):
     project.put("small", np.ones((10, 30, 30), np.uint8))
     project.put("square", np.uint8([[1, 2], [3, 4]]))
     project.put("negative", np.int8([0, -1]))
+    project.put("lookup", np.arange(40))
+    project.put("with_counts", np.uint8([[0, 9], [5, 8], [5, 7]]))
+    z5py.File(project.data, "a")["with_counts"].attrs["layout"] = "dense"
+    (project.root / "offsets.json").write_text('{"offsets": [0.5]}')
     with h5py.File("data.h5", "w") as file:
         file["labels"] = np.ones(SHAPE, np.uint8)
     name, keys, arguments = call
