@@ -20,7 +20,7 @@ from blockseg.tools.finished_run import finished_run
 BLOCKSEG = [sys.executable, "-m", "blockseg.cli"]
 ISOTROPIC = ["--voxel-size", "1,1,1"]
 TOP = 50
-# The score's form was chosen on the first two. The third played no part in that.
+# The score was chosen on runs of the first two. The third is held out.
 VOLUMES = {
     "medulla_slab.h5/boundaries": ("medulla_slab.h5/groundtruth", "40,128,128", ISOTROPIC),
     "gala_train.h5/boundaries": ("gala_train.h5/groundtruth", "50,50,100", ISOTROPIC),

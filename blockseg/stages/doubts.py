@@ -8,9 +8,10 @@ import luigi
 import numpy as np
 
 from blockseg import storage
+from blockseg.engine.block_stage import LIBRARY_GIGABYTES
 from blockseg.engine.parameters import KeyParameter, PathParameter
 from blockseg.engine.products import Folder, Product
-from blockseg.kernels.doubts import SUMMED, branches, judge, most_doubtful, whole_contacts
+from blockseg.kernels.doubts import chosen, judge, merges, most_doubtful, splits, whole_contacts
 from blockseg.kernels.tallies import Columns
 from blockseg.stages.configs import CostsConfig
 from blockseg.stages.costs import edge_weights
@@ -18,7 +19,7 @@ from blockseg.stages.extraction import FACES
 from blockseg.stages.id_outputs import TextFile
 from blockseg.stages.id_tables import IdTable, TableStage
 from blockseg.stages.segment_sizes import TallyShards
-from blockseg.stages.solving import LIBRARY_GIGABYTES, ProblemStage
+from blockseg.stages.solving import ProblemStage
 from blockseg.storage import Location
 from blockseg.storage.blocks import Block, Grid, box_within
 from blockseg.storage.files import replacing
@@ -27,19 +28,15 @@ from blockseg.storage.store import Routes, Store, runs
 from blockseg.storage.tables import write_table
 
 HEADER = "rank,decision,z,y,x,segment_a,segment_b,fragment_a,fragment_b,voxels,margin,score\n"
-_COLUMNS = ("ids", "segments", "fragments", "sizes", "widest", "shards", *SUMMED)
-_JUDGED = (*_COLUMNS, "margins", "scores")
+_COLUMNS = ("ids", "segments", "fragments", "sizes", "widest", "shards", "costs", "weights")
+_JUDGED = ("segments", "fragments", "sizes", "shards", "margins", "scores")
 _FIRST_SHARD_ID = np.uint64(2**63)  # above every segment
 
 
-def _chosen(rows: Columns, chosen: np.ndarray | slice) -> Columns:
-    return {name: column[chosen] for name, column in rows.items()}
-
-
 class SortContacts(TallyShards):
-    """Files the edges within a segment under that segment, and a contact between two under the smaller.
+    """Files under each segment the edges within it, and its fragments' contacts with other segments.
 
-    No job could hold a segment that spans a large volume, so the edges within such a one stay with their shard.
+    No job could hold a segment that spans a large volume, so the rows of such a one stay with their shard.
     """
 
     name = "sort_contacts"
@@ -61,30 +58,28 @@ class SortContacts(TallyShards):
         edges, costs = self.graph.owned([shard])
         nodes, ends = rank_nodes(edges)
         segments = self.solution.of_nodes(nodes)
-        ends = np.where((segments[ends[:, 0]] > segments[ends[:, 1]])[:, None], ends[:, ::-1], ends)
-        places, faces = self.segments.find(segments), self.graph.store[shard]["faces"].astype(np.float64)
+        inner = segments[ends[:, 0]] == segments[ends[:, 1]]
+        seen = np.r_[np.arange(len(ends)), np.flatnonzero(~inner)]  # an edge between segments, from both sides
+        ends, inner = np.concatenate([ends, ends[~inner, ::-1]]), inner[seen]
         fragments, sizes = (
             self.graph.numbering.gather(self.graph.store, name, nodes, dtype)[ends]
             for name, dtype in (("ids", np.uint64), ("sizes", np.int64))
         )
-        inner = segments[ends[:, 0]] == segments[ends[:, 1]]
+        places = self.segments.find(segments)
         sizes[~inner] = self.segments.take("sizes", places)[ends[~inner]]
-        smaller = ends[np.arange(len(ends)), sizes.argmin(axis=1)]
-        is_vast = inner & (self.segments.take("fragments", places)[smaller] > self.most_fragments)
+        is_vast = self.segments.take("fragments", places) > self.most_fragments
         rows = {
-            "ids": np.where(is_vast, _FIRST_SHARD_ID + np.uint64(shard), segments[smaller]),
+            "ids": np.where(is_vast, _FIRST_SHARD_ID + np.uint64(shard), segments)[ends[:, 0]],
             "segments": segments[ends],
             "fragments": fragments,
             "sizes": sizes,
-            "widest": faces,
+            "widest": self.graph.store[shard]["faces"].astype(np.int64)[seen],
             "shards": np.full(len(ends), shard),
-            "costs": costs.astype(np.float64),
-            "weights": self._weights(shard),
-            "faces": faces,
+            "costs": costs.astype(np.float64)[seen],
+            "weights": self._weights(shard)[seen],
         }
-        between = whole_contacts(_chosen(rows, ~inner))
-        rows = {name: np.concatenate([column[inner], between[name]]) for name, column in rows.items()}
-        return _chosen(rows, np.argsort(rows["ids"], kind="stable"))
+        others = np.where(inner, -1 - ends[:, 1].astype(np.int64), rows["segments"][:, 1].astype(np.int64))
+        return whole_contacts(rows, others, ends[:, 0], rows["ids"])
 
     def _weights(self, shard: int) -> np.ndarray:
         features, table = self.problem.features, self.problem.features[shard]
@@ -112,8 +107,10 @@ class RankDoubts(TableStage):
     def process(self, unit: int) -> int:
         rows = self.tallies.gather(unit, _COLUMNS)
         inner = rows["segments"][:, 0] == rows["segments"][:, 1]
-        found, rows = [judge(whole_contacts(_chosen(rows, ~inner)))], _chosen(rows, inner)
-        found += [judge(branches(_chosen(rows, own))) for _, own in runs(rows["ids"])]
+        within, outer = chosen(rows, inner), chosen(rows, ~inner)
+        around, found = dict(runs(outer["ids"])), [judge(splits(outer))]
+        for segment, own in runs(within["ids"]):
+            found.append(judge(merges(chosen(within, own), chosen(outer, around.get(segment, slice(0))))))
         write_table(self.table.store.file(unit), **most_doubtful(found, self.top))
         return sum(len(part["ids"]) for part in found)
 
@@ -122,7 +119,7 @@ class RankDoubts(TableStage):
         for table in map(self.table.store.__getitem__, results):
             best = [most_doubtful([*best, {name: table[name] for name in _JUDGED}], self.top)]
         write_table(self.table.store.file("top"), **best[0])
-        return {"decisions": sum(results.values()), "listed": len(best[0]["ids"])}
+        return {"decisions": sum(results.values()), "listed": len(best[0]["scores"])}
 
 
 class WriteDoubts(TableStage, ProblemStage):
