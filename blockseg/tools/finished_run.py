@@ -4,13 +4,16 @@ A folder also keeps receipts of earlier settings and of other workflows. Those t
 following each stage's inputs back to the stage that wrote them.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from importlib import import_module
+from itertools import chain
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any, TypeVar
 
-from blockseg.engine.run_folder import FORMAT, RunFolder
+from blockseg.engine.job_folder import JobFolder
+from blockseg.engine.run_folder import RunFolder
 from blockseg.engine.stage import Stage
 from blockseg.errors import BlocksegError, DataError
 from blockseg.stages.costs import Costs
@@ -23,9 +26,10 @@ from blockseg.stages.solving import ProblemStage, SolveGlobal
 from blockseg.stages.watershed import WriteFragments
 from blockseg.stages.write import WriteAssignments, WriteSegmentation
 from blockseg.storage import Location
-from blockseg.storage.files import require_format
 from blockseg.storage.problem import Problem
 from blockseg.storage.store import Store
+from blockseg.tools.status import existing_run, read_status
+from blockseg.version import __version__
 
 S = TypeVar("S", bound=Stage)
 
@@ -53,6 +57,7 @@ class FinishedRun:
 
     folder: RunFolder
     steps: list[FinishedStage]  # each after those that it reads from
+    begun: dict[str, Any] | None = None  # the job file of the first stage, if not even that has finished
 
     def last(self, kind: type[S]) -> S | None:
         return next((step.stage for step in reversed(self.steps) if isinstance(step.stage, kind)), None)
@@ -62,17 +67,15 @@ class FinishedRun:
         return next((step.receipt["summary"] for step in reversed(self.steps) if isinstance(step.stage, kind)), {})
 
     @property
-    def map_stage(self) -> MapStage:
+    def descriptions(self) -> list[dict[str, Any]]:
+        """Of each stage: its `key`, `label`, `version` and `configs`."""
+        return [self.begun] if self.begun else [step.receipt for step in self.steps]
+
+    @cached_property
+    def map_stage(self) -> MapStage | None:
         """The first stage that read the map. Its `read_boundaries`, `inside` and `grid` are the run's."""
-        return next(step.stage for step in self.steps if isinstance(step.stage, MapStage))
-
-    @property
-    def map(self) -> Location:
-        return self.map_stage.location("input")
-
-    @property
-    def mask(self) -> Location | None:
-        return self.map_stage.location("mask") if self.map_stage.mask_path else None
+        stages = [_rebuilt(self.begun, self.folder)] if self.begun else [step.stage for step in self.steps]
+        return next((stage for stage in stages if isinstance(stage, MapStage)), None)
 
     @property
     def fragments(self) -> Location | None:
@@ -89,15 +92,22 @@ class FinishedRun:
 
     @property
     def output(self) -> Location | None:
-        stages = [step.stage for step in self.steps]
-        return stages[-1].location("output") if _writes_segments(stages[-1]) else None
+        stage = self.steps[-1].stage if self.steps else None
+        return stage.location("output") if stage and _writes_segments(stage) else None
+
+    @cached_property
+    def sound_problem(self) -> Problem | None:
+        """The problem if it has nodes, and its graph and solution still belong together. The map may be gone."""
+        before_output = self.steps[:-1] if self.output else self.steps
+        sound = all(step.is_current or isinstance(step.stage, MapStage | WriteFragments) for step in before_output)
+        return self.problem if sound and self.problem and len(self.problem.level(0).blocks) else None
 
     @property
     def configs(self) -> dict[str, dict[str, Any]]:
         """The values that were not at their defaults, in the form of a workflow's `overrides`."""
         configs: dict[str, dict[str, Any]] = {}
-        for step in self.steps:
-            for file, values in step.receipt["configs"].items():
+        for description in self.descriptions:
+            for file, values in description["configs"].items():
                 configs[file] = configs.get(file, {}) | values
         return {file: values for file, values in configs.items() if values}
 
@@ -109,26 +119,30 @@ class FinishedRun:
 
 def finished_run(tmp_folder: str | Path, output: Location | None = None) -> FinishedRun:
     """Return the latest run that is whole and current, or else the latest of all. `output` picks among several."""
-    folder = RunFolder(Path(tmp_folder).expanduser().absolute())
-    if not (folder.path / "run.json").is_file():
-        raise DataError(f"{folder.path} is not a run folder. Give the tmp_folder of a run; `blockseg run` names it.")
-    steps = [_rebuilt(receipt, folder) for receipt in folder.receipts() if receipt["module"].startswith("blockseg.")]
+    folder = existing_run(Path(tmp_folder).expanduser().absolute())
+    steps = [FinishedStage(_rebuilt(receipt, folder), receipt) for receipt in filter(_is_own, folder.receipts())]
     makers = {product.location: step for step in steps for product in step.stage.products()}
     ends = [step for step in reversed(steps) if _writes_segments(step.stage)]
     ends = [step for step in ends if output in (made := step.stage.location("output"), made.parent)] or ends  # pyramid
-    for end in ends:
-        if (run := _leading_to(end, makers, folder)) and not run.outdated:
-            return run
-    for end in reversed(steps):
-        if isinstance(end.stage, _SEGMENTING) and (run := _leading_to(end, makers, folder)):
-            return run
+    whole = (run for end in ends if (run := _leading_to(end, makers, folder)).map_stage and not run.outdated)
+    latest = [_leading_to(end, makers, folder) for end in reversed(steps) if isinstance(end.stage, _SEGMENTING)]
+    with_map, stored = (run for run in latest if run.map_stage), (run for run in latest if run.last(ProblemStage))
+    if found := next(chain(whole, with_map, stored, _just_begun(folder)), None):
+        return found
     raise DataError(
-        f"{folder.path} holds no segmentation: no stage that reads a boundary map has finished there, or a run with "
-        f"other settings is replacing it. `blockseg status {folder.path}` shows what has run."
+        f"{folder.path} holds no segmentation: no stage that reads a boundary map or solves a problem has started "
+        f"there. `blockseg status {folder.path}` shows what has run."
     )
 
 
-def _leading_to(end: FinishedStage, makers: dict[Location, FinishedStage], folder: RunFolder) -> FinishedRun | None:
+def _just_begun(folder: RunFolder) -> Iterator[FinishedRun]:
+    for entry in reversed(read_status(folder.path)["stages"]):
+        spec = JobFolder(folder.jobs(entry["key"])).spec()
+        if spec and _is_own(spec) and isinstance(_rebuilt(spec, folder), MapStage | ProblemStage):
+            yield FinishedRun(folder, [], spec)
+
+
+def _leading_to(end: FinishedStage, makers: dict[Location, FinishedStage], folder: RunFolder) -> FinishedRun:
     steps: list[FinishedStage] = []
     seen = {end}
 
@@ -146,7 +160,7 @@ def _leading_to(end: FinishedStage, makers: dict[Location, FinishedStage], folde
                     steps.append(other)
 
     visit(end)
-    return FinishedRun(folder, steps) if any(isinstance(step.stage, MapStage) for step in steps) else None
+    return FinishedRun(folder, steps)
 
 
 def _sources(stage: Stage) -> list[Location]:
@@ -163,7 +177,17 @@ def _makes_fragments(stage: SolveGlobal | WriteSegmentation) -> bool:
     return stage.variant == SliceAgglomerationConfig.file
 
 
-def _rebuilt(receipt: dict[str, Any], folder: RunFolder) -> FinishedStage:
-    require_format(receipt["format"], FORMAT, folder.path)
-    kind = getattr(import_module(receipt["module"]), receipt["class"])
-    return FinishedStage(kind.from_description(receipt), receipt)
+def _is_own(description: dict[str, Any]) -> bool:
+    """A user's own stage is left out: to rebuild it would run the user's script."""
+    return description["module"].startswith("blockseg.")
+
+
+def _rebuilt(description: dict[str, Any], folder: RunFolder) -> Stage:
+    try:
+        kind = resolve_name(f"{description['module']}:{description['class']}")
+    except (ModuleNotFoundError, AttributeError):
+        raise DataError(
+            f"blockseg {description['version']} ran a stage in {folder.path} that this one ({__version__}) cannot "
+            f"read: {description['label']}. Use that version, or run again with a new tmp_folder."
+        ) from None
+    return kind.from_description(description)

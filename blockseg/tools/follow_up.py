@@ -9,12 +9,20 @@ from blockseg.engine.run import run
 from blockseg.engine.stage import Stage
 from blockseg.engine.workflow import Step
 from blockseg.errors import DataError
+from blockseg.stages.clustering import ClusterGlobal
 from blockseg.stages.costs import Costs
+from blockseg.stages.lifted_solving import SolveLiftedGlobal
+from blockseg.stages.mutex_watershed import MwsBlocks
 from blockseg.stages.solving import SolveGlobal
-from blockseg.tools.finished_run import finished_run
+from blockseg.tools.finished_run import FinishedRun, finished_run
 from blockseg.workflows.stitching import overridden
 
 _FROM_THE_FILES = {*Config.model_fields, "time_limit_solver", "grace_period"}
+_OTHER_METHODS = {
+    ClusterGlobal: "agglomerative clustering",
+    SolveLiftedGlobal: "a lifted multicut",
+    MwsBlocks: "a mutex watershed",
+}
 
 
 class FollowUp:
@@ -24,11 +32,9 @@ class FollowUp:
         self.finished, self.progress = finished_run(tmp_folder), progress
         place = self.finished.folder.path
         solver, costs, fragments = self.finished.last(SolveGlobal), self.finished.last(Costs), self.finished.fragments
-        if not (type(solver) is SolveGlobal and self.finished.problem and costs and fragments):
-            raise DataError(
-                f"`blockseg {name}` needs a solved multicut, and {place} holds another method or an unfinished run. "
-                f"`blockseg status {place}` shows what has run."
-            )
+        map_stage = self.finished.map_stage
+        if not (type(solver) is SolveGlobal and self.finished.problem and costs and fragments and map_stage):
+            raise DataError(f"`blockseg {name}` works on a finished multicut of a map. {_instead(self.finished)}")
         steps = self.finished.steps
         last = next(position for position, step in enumerate(steps) if step.stage is solver)
         if outdated := [step.stage.label for step in steps[: last + 1] if not step.is_current]:
@@ -37,7 +43,7 @@ class FollowUp:
             )
         if not solver.problem.graph.attrs["numberOfNodes"]:
             raise DataError(f"The run in {place} found no fragments. Check its mask and its input.")
-        self.problem, self.costs, self.fragments = solver.problem, costs, fragments
+        self.problem, self.costs, self.fragments, self.map_stage = solver.problem, costs, fragments, map_stage
         self.folder = place / name
         self.tables = str(self.folder / "tables.n5")
         settings = {
@@ -58,3 +64,13 @@ class FollowUp:
             stages.append(kind(**self.common | common | arguments | ({"dependency": stages[-1]} if stages else {})))
         run(stages[-1], progress=self.progress)
         return {type(stage): stage.fresh() for stage in stages}
+
+
+def _instead(run: FinishedRun) -> str:
+    """Say what the run is, if it is no finished multicut of a map."""
+    place = run.folder.path
+    if method := next((name for kind, name in _OTHER_METHODS.items() if run.last(kind)), None):
+        return f"The run in {place} is {method}. Run it again with other settings, or use --method multicut."
+    if run.problem:
+        return f"The run in {place} solved a stored problem, whose costs it did not make."
+    return f"The run in {place} has not got that far. `blockseg status {place}` shows what has run."

@@ -1,6 +1,7 @@
 """`report.html`: one page, with nothing to fetch, that shows whether a run is any good and what to change."""
 
 import json
+import math
 import time
 import warnings
 from importlib import metadata, resources
@@ -10,18 +11,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from blockseg.errors import BlocksegWarning
+from blockseg.errors import BlocksegWarning, ConfigError
+from blockseg.stages.costs import Costs
+from blockseg.stages.extraction import ExtractFeatures
 from blockseg.stages.lower_bound import LowerBound
-from blockseg.stages.maps import MapStage
+from blockseg.stages.prediction import Predict
 from blockseg.stages.solving import SolveGlobal
 from blockseg.stages.watershed import WriteFragments
 from blockseg.storage import Location
-from blockseg.storage.files import read_json, replacing
-from blockseg.storage.problem import Problem
-from blockseg.tools import report_flags as flags
+from blockseg.storage.files import replacing
 from blockseg.tools.finished_run import FinishedRun, finished_run
+from blockseg.tools.report_flags import Flag, find_flags
 from blockseg.tools.report_graph import describe_sizes, edge_probabilities, sample_shards, segment_sizes
-from blockseg.tools.report_slices import cuts_by_plane, pictures, read_cut_out
+from blockseg.tools.report_slices import cuts_by_plane, describe_slices, read_cut_out
+from blockseg.tools.status import read_status
 
 _JOBS_PER_STAGE = 24
 _LIBRARIES = ("numpy", "numba", "scipy", "bioimage-cpp", "luigi")
@@ -29,7 +32,7 @@ _LIBRARIES = ("numpy", "numba", "scipy", "bioimage-cpp", "luigi")
 
 class Report(NamedTuple):
     path: Path
-    flags: list[flags.Flag]
+    flags: list[Flag]
 
 
 def write_report(tmp_folder: str | Path, *, raw: Location | None = None, output: Location | None = None) -> Report:
@@ -53,74 +56,80 @@ def leave_report(tmp_folder: str | Path, output: Location | None = None) -> Repo
 
 def describe(run: FinishedRun, raw: Location | None = None) -> dict[str, Any]:
     """Return all that the page shows."""
-    problem, stage = _sound_problem(run), run.map_stage
-    grid, blocks = (problem.level(0).grid, problem.level(0).blocks) if problem else (stage.grid, stage.block_ids)
-    cut_out, sizes, edges = read_cut_out(run, grid, blocks, raw), None, None
-    if problem:
+    stage, problem, features = run.map_stage, run.sound_problem, run.last(ExtractFeatures)
+    if raw and not stage:
+        raise ConfigError(f"The run in {run.folder.path} read no volume, so it has no slices. Leave out --raw.")
+    cut_out, sizes, edges = read_cut_out(run, stage, raw) if stage else None, None, None
+    if problem and features:
         shards = sample_shards(problem.level(0))
-        sizes, edges = segment_sizes(problem, shards), edge_probabilities(run, problem, shards)
-    elif (labels := cut_out.layers.get("segments")) is not None and labels.any():
+        sizes = segment_sizes(problem, shards)
+        edges = edge_probabilities(run, costs, problem, shards) if (costs := run.last(Costs)) else None
+    elif cut_out and (labels := cut_out.layers.get("segments")) is not None and labels.any():
         segments, voxels = np.unique(labels[labels != 0], return_counts=True)
-        sizes = describe_sizes(segments, voxels, "the cut-out" if labels.shape != grid.shape else "")
-    cuts, stages = cuts_by_plane(cut_out), _timeline(run)
+        sizes = describe_sizes(segments, voxels, "the cut-out" if labels.shape != cut_out.grid.shape else "")
+    cuts, stages = cuts_by_plane(cut_out) if cut_out else [], _timeline(run)
     solved = run.summary(SolveGlobal) if run.problem else {}
-    found = [*flags.unfinished(run, stages), *flags.giant_segment(run, sizes), *flags.block_seams(run, cuts)]
-    places = {"map": run.map, "mask": run.mask, "raw": raw, "fragments": run.fragments, "segments": run.output}
-    return {
+    count = solved.get("segments", run.summary(WriteFragments).get("fragments") if run.output else None)
+    times = [step.receipt["finished"] for step in run.steps] + [row["ended"] for row in stages]
+    shown = {
         "title": str(run.output or run.folder.path),
-        "finished": time.strftime("%Y-%m-%d %H:%M", time.localtime(run.steps[-1].receipt["finished"])),
-        "shape": grid.shape,
-        "block_shape": grid.block_shape,
-        "segments": solved.get("segments", run.summary(WriteFragments).get("fragments") if run.output else None),
+        "finished": time.strftime("%Y-%m-%d %H:%M", time.localtime(max(times, default=None))),
+        "segments": count,
         "scales": solved.get("sizes", []),
         "energy": run.summary(LowerBound),
-        "flags": [*found, *flags.cut_short(run), *flags.wasteful_requests(run, stages)],
-        "cut_out": {
-            "box": [[side.start, side.stop] for side in cut_out.box],
-            "faces": [cut_out.faces(axis) for axis in range(3)],
-            "voxel_size": (stage.source.voxel_size if "boundaries" in cut_out.layers else None) or (1, 1, 1),
-            "planes": pictures(cut_out),
-            "unreadable": cut_out.unreadable,
-        },
+        "cut_out": describe_slices(cut_out) if cut_out else None,
         "sizes": sizes,
         "edges": edges,
         "cuts": cuts,
         "stages": stages,
-        "places": {name: str(place) for name, place in (places | {"run folder": run.folder.path}).items() if place},
+        "places": {name: str(place) for name, place in _places(run, raw).items() if place},
         "configs": {f"{file}.config": _without_secrets(values) for file, values in run.configs.items()},
-        "versions": {"blockseg": ", ".join(sorted({step.receipt["version"] for step in run.steps}))}
+        "versions": {"blockseg": ", ".join(sorted({each["version"] for each in run.descriptions}))}
         | {name: metadata.version(name) for name in _LIBRARIES},
     }
+    return shown | {"flags": find_flags(run, shown)}
 
 
-def _sound_problem(run: FinishedRun) -> Problem | None:
-    """Return the problem if it has nodes, and its graph and solution still belong together. The map may be gone."""
-    sound = all(step.is_current or isinstance(step.stage, MapStage) for step in run.steps[:-1])
-    sound &= bool(run.output) or run.steps[-1].is_current
-    return run.problem if sound and run.problem and len(run.problem.level(0).blocks) else None
+def _places(run: FinishedRun, raw: Location | None) -> dict[str, Any]:
+    stage, predict = run.map_stage, run.last(Predict)
+    return {
+        "map": stage and stage.location("input"),
+        "mask": stage and stage.mask_path and stage.location("mask"),
+        "raw": raw,
+        "model": predict and predict.rf_path,
+        "fragments": run.fragments,
+        "problem": run.problem and run.problem.path,
+        "segments": run.output,
+        "run folder": run.folder.path,
+    }
 
 
 def _timeline(run: FinishedRun) -> list[dict[str, Any]]:
     """Return a row for each stage of this run that had jobs, and for any that stopped after them."""
-    keys = {step.receipt["key"] + suffix for step in run.steps for suffix in ("", "_copy")}
-    ended = max(step.receipt["finished"] for step in run.steps)
+    keys = {each["key"] + suffix for each in run.descriptions for suffix in ("", "_copy")}
+    ended = max((step.receipt["finished"] for step in run.steps), default=math.inf)
     goes_on = not run.output or bool(run.outdated)
-    rows = []
-    for entry in (read_json(run.folder.status) or {}).get("stages", []):
-        if entry["key"] in keys or (goes_on and entry["state"] != "done" and entry["started"] >= ended):
-            jobs = [job for job in entry["jobs"] if "ended" in job]
-            shown = jobs[:: max(1, -(-len(jobs) // _JOBS_PER_STAGE))]
-            row = {key: entry[key] for key in ("key", "name", "state", "target", "seconds", "mem_limit", "time_limit")}
-            row |= {
-                "n_jobs": len(entry["jobs"]),
-                "jobs": [[job["started"] - entry["started"], job["ended"] - entry["started"]] for job in shown],
-                "sampled": len(shown) < len(jobs),
-                "retried": any("failures" in job for job in entry["jobs"]),
-                "peak_memory": max((job["peak_memory"] for job in jobs), default=0),
-                "longest": max((job["ended"] - job["started"] for job in jobs), default=0),
-            }
-            rows.append(row)
-    return rows
+    return [
+        _row(entry)
+        for entry in read_status(run.folder.path)["stages"]
+        if entry["key"] in keys or (goes_on and entry["state"] != "done" and entry["started"] >= ended)
+    ]
+
+
+def _row(entry: dict[str, Any]) -> dict[str, Any]:
+    jobs = [job for job in entry["jobs"] if "ended" in job]
+    shown = jobs[:: max(1, -(-len(jobs) // _JOBS_PER_STAGE))]
+    failed = [job for job in entry["jobs"] if job["state"] == "failed" and "failures" in job]
+    return {key: entry[key] for key in ("key", "name", "state", "target", "seconds", "mem_limit", "time_limit")} | {
+        "ended": entry["started"] + entry["seconds"],
+        "n_jobs": len(entry["jobs"]),
+        "jobs": [[job["started"] - entry["started"], job["ended"] - entry["started"]] for job in shown],
+        "sampled": len(shown) < len(jobs),
+        "retried": any("failures" in job for job in entry["jobs"]),
+        "failure": failed[0]["failures"][-1] if failed else None,
+        "peak_memory": max((job["peak_memory"] for job in jobs), default=0),
+        "longest": max((job["ended"] - job["started"] for job in jobs), default=0),
+    }
 
 
 def _without_secrets(config: dict[str, Any]) -> dict[str, Any]:

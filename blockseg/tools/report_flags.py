@@ -5,13 +5,16 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from blockseg.engine.progress import duration
+from blockseg.errors import BlocksegError
+from blockseg.kernels.polarity import looks_inverted
 from blockseg.stages.clustering import ClusteringCosts
 from blockseg.stages.mutex_watershed import MwsBlocks
 from blockseg.stages.solving import SolveGlobal
 from blockseg.tools.finished_run import FinishedRun
+from blockseg.tools.report_slices import read_boundaries
 
 _GIANT_SHARE, _GIANT_LEAD = 0.5, 3  # of the voxels, and times the next segment
-_SEAM_FACTOR, _SEAM_EXCESS = 2, 0.05
+_SEAM_LEAD, _SEAM_SHARE = 2, 0.02  # times the most cut of the other planes, and of the pairs of voxels
 _SPARE_MEMORY_FACTOR, _SPARE_GIGABYTES = 4, 4
 _SPARE_TIME_FACTOR, _SPARE_MINUTES = 10, 120
 
@@ -20,6 +23,41 @@ class Flag(NamedTuple):
     title: str
     finding: str
     advice: str
+
+
+def find_flags(run: FinishedRun, shown: dict[str, Any]) -> list[Flag]:
+    """Judge a run by what its page shows. The gravest comes first."""
+    return [
+        *unfinished(run, shown["stages"]),
+        *no_segments(shown["segments"]),
+        *inverted_map(run),
+        *giant_segment(run, shown["sizes"]),
+        *block_seams(run, shown["cuts"]),
+        *cut_short(run),
+        *wasteful_requests(run, shown["stages"]),
+    ]
+
+
+def no_segments(count: int | None) -> Iterator[Flag]:
+    if count == 0:
+        advice = "Check that the mask, and any given fragments, are not 0 in all of the region (--mask, --roi)."
+        yield Flag("No segments", "Every voxel of the result is 0.", advice)
+
+
+def inverted_map(run: FinishedRun) -> Iterator[Flag]:
+    if not (stage := run.map_stage):
+        return
+    try:
+        samples = [(read_boundaries(run, stage, box) / 255, stage.inside(box)) for box in stage.sample_boxes()]
+    except BlocksegError:  # the slices say why
+        return
+    tissue = [values if mask is None else values[mask] for values, mask in samples]
+    if looks_inverted(values for values in tissue if values.size):
+        yield Flag(
+            "The map looks inverted",
+            "As the run read it, most of the map is boundary. The slices should show thin bright membranes.",
+            f'{"Remove" if stage.inverts() else "Set"} "invert_inputs": true in global.config (--invert).',
+        )
 
 
 def giant_segment(run: FinishedRun, sizes: dict[str, Any] | None) -> Iterator[Flag]:
@@ -38,13 +76,12 @@ def giant_segment(run: FinishedRun, sizes: dict[str, Any] | None) -> Iterator[Fl
         "One giant segment",
         f"Segment {first['id']} holds {first['share']:.0%} of the {'sampled ' * bool(sizes['sample'])}voxels. "
         "Unless it is background or a cell body, it joins many objects.",
-        f"{change} If the boundaries below are not bright, the map is read upside down (--invert). "
-        "Background is best left out with a mask (--mask).",
+        f"{change} Background is best left out with a mask (--mask).",
     )
 
 
 def block_seams(run: FinishedRun, axes: list[dict[str, Any]]) -> Iterator[Flag]:
-    seams = [axis for axis in axes if axis["on_faces"] > _SEAM_FACTOR * axis["elsewhere"] + _SEAM_EXCESS]
+    seams = [axis for axis in axes if axis["on_faces"] > max(_SEAM_LEAD * axis["most_elsewhere"], _SEAM_SHARE)]
     if not seams:
         return
     if not run.last(MwsBlocks):
@@ -53,7 +90,7 @@ def block_seams(run: FinishedRun, axes: list[dict[str, Any]]) -> Iterator[Flag]:
             'or give the watershed a larger "halo" in watershed.config.'
         )
     elif run.last(SolveGlobal):
-        change = "Give the workflow a larger halo."
+        change = "Give MwsWorkflow a larger halo, such as halo=[4, 16, 16], so that blocks agree where they meet."
     else:
         change = "Set stitch_via_mc=True, so that the blocks are joined."
     shares = "; ".join(
@@ -101,11 +138,14 @@ def wasteful_requests(run: FinishedRun, stages: list[dict[str, Any]]) -> Iterato
 
 def unfinished(run: FinishedRun, stages: list[dict[str, Any]]) -> Iterator[Flag]:
     advice = "Run the same command again; finished work is kept."
-    if stopped := [f"{row['name']} ({row['state']})" for row in stages if row["state"] != "done"]:
-        finding = f"It got as far as {', '.join(stopped)}."
+    if stopped := [row for row in stages if row["state"] != "done"]:
+        names = ", ".join(f"{row['name']} ({row['state']})" for row in stopped)
+        causes = [" A job failed ({cause}). {message}".format_map(r["failure"]) for r in stopped if r["failure"]]
+        finding = f"It got as far as {names}.{''.join(causes)}".strip()
         yield Flag("The run has not finished", finding, f"`blockseg status` says more. {advice}")
     elif not run.output and not run.problem:
-        yield Flag("The run has not finished", f"Its last stage was {run.steps[-1].stage.label}.", advice)
+        finding = f"The last stage towards them was {run.descriptions[-1]['label']}."
+        yield Flag("No segments yet", finding, f"If this run was to make segments: {advice}")
     if run.outdated:
         finding = f"What {', '.join(run.outdated)} read or wrote has changed or gone since."
         yield Flag("The result is out of date", finding, advice)

@@ -45,31 +45,29 @@ def describe_sizes(segments: np.ndarray, voxels: np.ndarray, sample: str) -> dic
     return counts | {"largest": largest, "sample": sample}
 
 
-def edge_probabilities(run: FinishedRun, problem: Problem, shards: np.ndarray) -> dict[str, Any]:
+def edge_probabilities(run: FinishedRun, costs: Costs, problem: Problem, shards: np.ndarray) -> dict[str, Any]:
     """Return the histograms of the edges that were merged and of those that were cut."""
-    graph, costs = problem.level(0), run.last(Costs)
-    features, edges, values = costs.features if costs else problem.features, [], []
+    graph, edges, values = problem.level(0), [], []
     step = max(1, -(-int(graph.edge_counts[np.searchsorted(graph.blocks, shards)].sum()) // _MOST_EDGES))
     for shard in shards:
         rows = np.arange(0, graph.store[shard].length("edges"), step)
         edges.append(graph.store[shard].take("edges", rows))
-        values.append(features[shard].take("features", rows)[:, 0])
+        values.append(costs.features[shard].take("features", rows)[:, 0])
     probabilities = np.concatenate(values)
-    if costs and inverts(costs, costs.config) and not costs.described["inverted"]:
+    if inverts(costs, costs.config) and not costs.described["inverted"]:
         probabilities = 1 - probabilities
     ends = Solution(problem).of_nodes(np.concatenate(edges).astype(np.int64).ravel()).reshape(-1, 2)
     is_cut, total = ends[:, 0] != ends[:, 1], graph.attrs["numberOfEdges"]
     return {
         "merged": np.histogram(probabilities[~is_cut].clip(0, 1), _BINS, (0, 1))[0].tolist(),
         "cut": np.histogram(probabilities[is_cut].clip(0, 1), _BINS, (0, 1))[0].tolist(),
-        "cut_off": _cut_off(run),
+        "cut_off": _cut_off(run, costs),
         "sample": f"{len(is_cut):,} of {total:,} edges" if len(is_cut) < total else "",
     }
 
 
-def _cut_off(run: FinishedRun) -> float | None:
+def _cut_off(run: FinishedRun, costs: Costs) -> float | None:
     """Return the probability above which an edge repels."""
     if clustering := run.last(ClusteringCosts):
         return clustering.threshold
-    costs = run.last(Costs)
-    return 1 - costs.config.beta if costs and costs.config.transform_to_costs else None
+    return 1 - costs.config.beta if costs.config.transform_to_costs else None

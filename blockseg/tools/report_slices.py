@@ -1,8 +1,8 @@
 """A cut-out of fixed size around a corner where blocks meet: its pictures, and how often each plane is cut."""
 
 import base64
-import colorsys
 import io
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,22 +12,26 @@ from PIL import Image
 from blockseg import storage
 from blockseg.errors import BlocksegError, DataError
 from blockseg.stages.costs import Costs
-from blockseg.stages.maps import inverts
+from blockseg.stages.maps import MapStage, inverts
 from blockseg.storage import Location
-from blockseg.storage.blocks import Box, Grid
+from blockseg.storage.blocks import Box, Grid, box_shape
+from blockseg.storage.graph import ShardedGraph
 from blockseg.storage.labels import read_labels
+from blockseg.tools.colours import PALETTE, colour_numbers
 from blockseg.tools.finished_run import FinishedRun
 
 _SHAPE = (48, 256, 256)
 _SLICES = 24  # per plane
 _FEWEST_PAIRS = 200  # in a plane, for its share of cuts to mean something
 _MOST_BLOCKS = 10_000  # looked at to find the middle
+_MOST_SHARDS = 8  # read to find a fragment
 
 
 @dataclass
 class CutOut:
     box: Box
     grid: Grid
+    voxel_size: Sequence[float] = (1, 1, 1)
     layers: dict[str, np.ndarray] = field(default_factory=dict)  # pictures as uint8, labels as uint64
     unreadable: list[str] = field(default_factory=list)
 
@@ -50,9 +54,28 @@ def central_box(grid: Grid, blocks: np.ndarray) -> Box:
     return tuple(map(slice, starts.tolist(), (starts + shape).tolist()))
 
 
-def read_boundaries(run: FinishedRun, box: Box) -> np.ndarray:
+def locate(run: FinishedRun, stage: MapStage) -> CutOut:
+    """Return the run's cut-out, with nothing read yet."""
+    if not run.sound_problem:
+        return CutOut(central_box(stage.grid, stage.block_ids), stage.grid)
+    graph = run.sound_problem.level(0)
+    return CutOut(_with_tissue(central_box(graph.grid, graph.blocks), graph), graph.grid)
+
+
+def _with_tissue(box: Box, graph: ShardedGraph) -> Box:
+    """Move the box to the nearest fragment if a mask has left none in it."""
+    starts, shape = np.array([side.start for side in box]), np.array(box_shape(box))
+    blocks = np.intersect1d(graph.blocks, graph.grid.ids(graph.grid.overlapping(box)))[:_MOST_SHARDS]
+    centres = np.concatenate([graph.store[block]["centres"] for block in blocks]).astype(np.int64)
+    beyond = np.maximum(np.maximum(starts - centres, centres + 1 - starts - shape), 0)
+    nearest = beyond.sum(axis=1).argmin()
+    starts = np.where(beyond[nearest], np.clip(centres[nearest] - shape // 2, 0, graph.grid.shape - shape), starts)
+    return tuple(map(slice, starts.tolist(), (starts + shape).tolist()))
+
+
+def read_boundaries(run: FinishedRun, stage: MapStage, box: Box) -> np.ndarray:
     """Return the map as the run understood it, as uint8. A boundary in any of its channels counts."""
-    stage, costs = run.map_stage, run.last(Costs)
+    costs = run.last(Costs)
     values = stage.read_boundaries(box, "max", stage.inside(box))
     if costs and inverts(costs, costs.config) and not stage.inverts():
         values = 1 - values
@@ -79,15 +102,16 @@ def to_grey(values: np.ndarray, low: float, high: float) -> np.ndarray:
     return np.nan_to_num(np.clip((values.astype(np.float32) - low) * (255 / (high - low)), 0, 255)).astype(np.uint8)
 
 
-def read_cut_out(run: FinishedRun, grid: Grid, blocks: np.ndarray, raw: Location | None) -> CutOut:
-    cut_out = CutOut(central_box(grid, blocks), grid)
+def read_cut_out(run: FinishedRun, stage: MapStage, raw: Location | None) -> CutOut:
+    cut_out = locate(run, stage)
     if raw:
-        values = open_raw(raw, grid.shape).read(cut_out.box)
+        values = open_raw(raw, cut_out.grid.shape).read(cut_out.box)
         cut_out.layers["raw"] = to_grey(values, *grey_range(values))
-    for name, location in {"boundaries": run.map, "fragments": run.fragments, "segments": run.output}.items():
+    for name, location in {"boundaries": None, "fragments": run.fragments, "segments": run.output}.items():
         try:
             if name == "boundaries":
-                cut_out.layers[name] = read_boundaries(run, cut_out.box)
+                cut_out.layers[name] = read_boundaries(run, stage, cut_out.box)
+                cut_out.voxel_size = stage.source.voxel_size or cut_out.voxel_size
             elif location:
                 cut_out.layers[name] = read_labels(storage.open_volume(location), cut_out.box)
         except BlocksegError as error:
@@ -109,13 +133,26 @@ def cuts_by_plane(cut_out: CutOut) -> list[dict[str, Any]]:
         planes, shares = np.flatnonzero(known) + cut_out.box[axis].start + 1, cuts[known] / totals[known]
         on_face = np.isin(planes, cut_out.faces(axis))
         if on_face.any() and not on_face.all():
-            means = {"on_faces": shares[on_face].mean(), "elsewhere": shares[~on_face].mean()}
+            others = shares[~on_face]
+            levels = {"on_faces": shares[on_face].mean(), "elsewhere": others.mean(), "most_elsewhere": others.max()}
             columns = {"planes": planes, "shares": shares.round(5), "is_face": on_face}
-            axes.append({"axis": name} | {key: value.tolist() for key, value in (means | columns).items()})
+            axes.append({"axis": name} | {key: value.tolist() for key, value in (levels | columns).items()})
     return axes
 
 
-def pictures(cut_out: CutOut) -> list[dict[str, Any]]:
+def describe_slices(cut_out: CutOut) -> dict[str, Any]:
+    return {
+        "box": [[side.start, side.stop] for side in cut_out.box],
+        "shape": cut_out.grid.shape,
+        "block_shape": cut_out.grid.block_shape,
+        "faces": [cut_out.faces(axis) for axis in range(3)],
+        "voxel_size": cut_out.voxel_size,
+        "planes": _pictures(cut_out) if cut_out.layers else [],
+        "unreadable": cut_out.unreadable,
+    }
+
+
+def _pictures(cut_out: CutOut) -> list[dict[str, Any]]:
     """Return, for each axis, some slices across it. A layer's slices are stacked into one tall image."""
     planes = []
     for axis, side in enumerate(cut_out.box):
@@ -136,14 +173,7 @@ def _data_url(pixels: np.ndarray) -> str:
         kind = "jpeg"
         Image.fromarray(pixels).save(file, kind, quality=85)
     else:
-        kind, scrambled = "png", (pixels * np.uint64(0x9E3779B97F4A7C15)) >> np.uint64(56)
-        image = Image.fromarray(np.maximum(scrambled.astype(np.uint8), pixels != 0))
-        image.putpalette(_palette())
+        kind, image = "png", Image.fromarray(colour_numbers(pixels))
+        image.putpalette(PALETTE.tobytes())
         image.save(file, kind, compress_level=2)
     return f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}"
-
-
-def _palette() -> bytes:
-    """Black for the background, and 255 light colours."""
-    colours = (colorsys.hsv_to_rgb(i * 0.618 % 1, 0.3 + i * 0.29 % 0.45, 1 - i * 0.07 % 0.22) for i in range(255))
-    return bytes(3) + bytes(round(255 * part) for colour in colours for part in colour)

@@ -16,6 +16,7 @@ from blockseg.stages.solving import SolveGlobal
 from blockseg.stages.subproblems import SolveSubproblems
 from blockseg.stages.sweep import CompareSolution, TruthOverlaps
 from blockseg.storage import Location
+from blockseg.storage.files import replacing
 from blockseg.storage.problem import Problem
 from blockseg.tools.follow_up import FollowUp
 from blockseg.tools.sweep_picture import draw_sweep
@@ -60,17 +61,20 @@ def sweep(
     if truth_offset and not truth:
         raise ConfigError("--groundtruth-offset says where the ground truth begins. Give --groundtruth too.")
     work = FollowUp(tmp_folder, "sweep", progress=progress)
+    if not work.costs.config.transform_to_costs:
+        raise ConfigError('beta has no effect on this run, which had "transform_to_costs": false.')
     overlaps = _compare_fragments(work, truth, truth_offset) if truth else None
     trials, own_beta = [_try(work, beta, scored=bool(truth)) for beta in betas], work.costs.config.beta
     best = min(trials, key=lambda trial: (round(trial.error, 9), abs(trial.beta - own_beta))) if truth else None
     solutions = {f"beta {trial.beta}{' (best)' * (trial is best)}": trial.problem for trial in trials}
     picture = work.finished.folder.path / "sweep.png"
-    draw_sweep(work, solutions, overlaps).save(picture)
+    with replacing(picture) as file:
+        draw_sweep(work, solutions, overlaps).save(file, "png")
     return Sweep(trials, best, own_beta, picture)
 
 
 def _compare_fragments(work: FollowUp, truth: Location, offset: Sequence[int] | None) -> TruthOverlaps:
-    volumes = at("input", work.fragments) | at("labels", truth) | work.finished.map_stage.pair("mask")
+    volumes = at("input", work.fragments) | at("labels", truth) | work.map_stage.pair("mask")
     return work.run([(TruthOverlaps, volumes | work.table(_OVERLAPS) | {"offset": offset})])[TruthOverlaps]
 
 

@@ -11,20 +11,21 @@ from blockseg.stages.sweep import TruthOverlaps
 from blockseg.storage.blocks import Box
 from blockseg.storage.labels import read_labels
 from blockseg.storage.problem import Problem, Solution
+from blockseg.tools.colours import PALETTE, colour_numbers
 from blockseg.tools.follow_up import FollowUp
+from blockseg.tools.report_slices import read_boundaries
 
 _SIDE, _PER_ROW, _MARGIN, _TITLE_HEIGHT = 512, 4, 8, 30
 _LEAST_WIDTH = 240  # of a panel with its title
-_SCRAMBLE = np.uint64(0x9E3779B97F4A7C15)
 
 
 def draw_sweep(work: FollowUp, solutions: dict[str, Problem], truth: TruthOverlaps | None) -> Image.Image:
-    box, reader = _cut_out(work, truth), work.finished.map_stage
+    box, reader = _cut_out(work, truth), work.map_stage
     mask = reader.inside(box)
     fragments = read_labels(storage.open_volume(work.fragments), box)[0]
     ids, ranks, areas = np.unique(fragments, return_inverse=True, return_counts=True)
     zoom, inside = _SIDE // max(fragments.shape), True if mask is None else mask[0]
-    grey = (255 * (1 - reader.read_boundaries(box, mask=mask)[0])).astype(np.uint8)
+    grey = read_boundaries(work.finished, reader, box)[0]
     panels = {f"map at z, y, x = {', '.join(str(side.start) for side in box)}": np.dstack([_zoomed(grey, zoom)] * 3)}
     if truth:
         panels["ground truth"] = _coloured(_zoomed(truth.read_truth(box)[0], zoom))
@@ -58,11 +59,8 @@ def _zoomed(plane: np.ndarray, zoom: int) -> np.ndarray:
 
 def _coloured(labels: np.ndarray) -> np.ndarray:
     """Return RGB with dark outlines. Label 0 is black."""
-    noise = labels * _SCRAMBLE
-    noise = (noise ^ (noise >> np.uint64(29))) * _SCRAMBLE
-    pixels = 80 + (noise[..., None] >> np.array([40, 48, 56], np.uint64)).astype(np.uint8) * (175 / 255)
     outline = (np.diff(labels, axis=0, prepend=labels[:1]) != 0) | (np.diff(labels, prepend=labels[:, :1]) != 0)
-    return (pixels * np.where(outline, 0.3, labels != 0)[..., None]).astype(np.uint8)
+    return (PALETTE[colour_numbers(labels)] * np.where(outline, 0.3, 1)[..., None]).astype(np.uint8)
 
 
 def _side_by_side(panels: dict[str, np.ndarray]) -> Image.Image:

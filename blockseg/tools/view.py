@@ -10,12 +10,13 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from blockseg import storage
-from blockseg.errors import ConfigError
+from blockseg.errors import ConfigError, DataError
+from blockseg.stages.maps import MapStage
 from blockseg.storage import Location
 from blockseg.storage.blocks import Box
 from blockseg.storage.labels import read_labels
 from blockseg.tools.finished_run import FinishedRun, finished_run
-from blockseg.tools.report_slices import central_box, grey_range, open_raw, read_boundaries, to_grey
+from blockseg.tools.report_slices import grey_range, locate, open_raw, read_boundaries, to_grey
 
 _LOOPBACK = "127.0.0.1"
 
@@ -34,15 +35,16 @@ class _OnDemand:
 def serving(tmp_folder: str | Path, *, raw: Location | None = None, port: int = 0) -> Iterator[Any]:
     """Yield a `neuroglancer.Viewer` of the run. Port 0 takes any that is free."""
     run = finished_run(tmp_folder)
+    if not (stage := run.map_stage):
+        raise DataError(f"The run in {run.folder.path} solved a stored problem. It has no volume to show.")
     try:
         import neuroglancer
     except ModuleNotFoundError:
         raise ConfigError(
             "The viewer needs neuroglancer, blockseg's optional extra `view`. Install it: pip install neuroglancer"
         ) from None
-    stage = run.map_stage
-    middle = central_box(stage.grid, stage.block_ids)
-    arrays, voxel_size = _arrays(run, raw, middle), np.array(stage.source.voxel_size or (1, 1, 1))
+    middle = locate(run, stage).box
+    arrays, voxel_size = _arrays(run, stage, raw, middle), np.array(stage.source.voxel_size or (1, 1, 1))
     space = neuroglancer.CoordinateSpace(names=list("xyz"), units="", scales=voxel_size[::-1] / voxel_size.min())
     neuroglancer.set_server_bind_address(_LOOPBACK, port)
     try:
@@ -66,13 +68,13 @@ def serving(tmp_folder: str | Path, *, raw: Location | None = None, port: int = 
         neuroglancer.stop()
 
 
-def _arrays(run: FinishedRun, raw: Location | None, middle: Box) -> dict[str, _OnDemand]:
-    shape, arrays = run.map_stage.grid.shape, {}
+def _arrays(run: FinishedRun, stage: MapStage, raw: Location | None, middle: Box) -> dict[str, _OnDemand]:
+    shape, arrays = stage.grid.shape, {}
     if raw:
         volume = open_raw(raw, shape)
         low, high = grey_range(volume.read(middle))
         arrays["raw"] = _OnDemand(shape, np.uint8, lambda box: to_grey(volume.read(box), low, high))
-    arrays["boundaries"] = _OnDemand(shape, np.uint8, partial(read_boundaries, run))
+    arrays["boundaries"] = _OnDemand(shape, np.uint8, partial(read_boundaries, run, stage))
     for name, location in {"fragments": run.fragments, "segments": run.output}.items():
         if location:
             arrays[name] = _OnDemand(shape, np.uint64, partial(read_labels, storage.open_volume(location)))

@@ -22,7 +22,7 @@ from blockseg.tools import report, report_graph
 from blockseg.tools.finished_run import finished_run
 from blockseg.tools.report import describe, write_report
 from blockseg.tools.report_slices import central_box
-from tests.support import Project
+from tests.support import Project, grid_graph
 
 MARKUP = "<b id=typed>&amp; $script <!--<script>"
 
@@ -49,6 +49,15 @@ def sound(tmp_path_factory, tissue):
     project.configure("global", env={"TOKEN": "not-for-sharing"})
     project.put(f"{MARKUP}</script>raw", 1000 * tissue.boundaries)
     project.segment(n_scales=1)
+    return project
+
+
+@pytest.fixture(scope="module")
+def stored(tmp_path_factory):
+    project = Project(tmp_path_factory.mktemp("stored"))
+    blockseg.write_problem(project.problem, *grid_graph(8), block_shape=[4, 4, 4])
+    places = {"problem_path": project.problem, **project.at(assignment="labels")}
+    blockseg.run(blockseg.MulticutWorkflow(**project.common, **places, n_scales=1), progress=False)
     return project
 
 
@@ -159,6 +168,58 @@ def test_a_run_that_failed_half_way_shows_what_it_has(ready):
     assert list(content(ready)["cut_out"]["planes"][0]["images"]) == ["boundaries", "fragments"]
 
 
+def test_a_run_that_failed_in_its_first_stage_shows_the_cause_and_the_map(ready):
+    ready.configure("watershed", shebang=shutil.which("false"), max_num_retries=0, threshold=0.4)
+    with pytest.raises(StageError):
+        ready.segment()
+    shown = content(ready)
+    assert "watershed (failed). A job failed (" in flags(ready)["The run has not finished"]
+    assert list(shown["cut_out"]["planes"][0]["images"]) == ["boundaries"]
+    assert shown["configs"]["watershed.config"]["threshold"] == 0.4
+    assert "has not got that far" in invoke("doubts", ready.tmp).output
+
+
+def test_a_stored_problem_shows_its_scales_and_energy(stored):
+    shown = content(stored)
+    assert (shown["scales"][0]["nodes"], len(shown["scales"]), shown["cut_out"], shown["flags"]) == (512, 2, None, [])
+    assert shown["energy"]["lower_bound"] <= shown["energy"]["energy"] < 0
+    for words in ["view"], ["doubts"], ["sweep", "--beta=0.4"]:
+        assert "solved a stored problem" in invoke(words[0], stored.tmp, *words[1:]).output
+    assert "Leave out --raw" in invoke("report", stored.tmp, "--raw", f"{stored.data}/raw").output
+
+
+def test_a_map_that_was_read_upside_down_is_flagged(ready, tissue):
+    ready.put("boundaries", 1 - tissue.boundaries)
+    with pytest.warns(BlocksegWarning, match="looks inverted"):
+        ready.segment(n_scales=0)
+    assert 'Set "invert_inputs"' in flags(ready)["The map looks inverted"]
+    ready.configure("global", invert_inputs=True)
+    ready.segment(n_scales=0)
+    assert flags(ready) == {}
+
+
+def test_the_cut_out_follows_a_small_mask_and_an_empty_one_is_flagged(project, tissue):
+    project.put("boundaries", np.tile(tissue.boundaries[:4], (1, 1, 10)))
+    project.configure("global", block_shape=[4, 64, 640])
+    mask = np.zeros((4, 64, 640), "uint8")
+    project.put("empty", mask)
+    mask[..., 580:] = 1
+    project.put("mask", mask)
+    project.segment(n_scales=0, **project.at(mask="mask"))
+    assert content(project)["cut_out"]["box"] == [[0, 4], [0, 64], [384, 640]]
+    assert flags(project) == {}
+    project.segment(n_scales=0, **project.at(mask="empty"))
+    assert list(flags(project)) == ["No segments"]
+
+
+def test_a_stage_that_this_version_lacks_is_named(stored, tmp_path):
+    shutil.copytree(stored.tmp, tmp_path / "old")
+    receipt = next((tmp_path / "old/receipts").glob("solve_global*.json"))
+    receipt.write_text(json.dumps(json.loads(receipt.read_text()) | {"class": "Renamed", "version": "0.0.1"}))
+    with pytest.raises(DataError, match=r"blockseg 0\.0\.1 ran a stage .* solve_global"):
+        write_report(tmp_path / "old")
+
+
 def test_a_map_that_has_gone_leaves_the_rest(ready):
     ready.segment(n_scales=0)
     shutil.rmtree(f"{ready.data}/boundaries")
@@ -168,7 +229,7 @@ def test_a_map_that_has_gone_leaves_the_rest(ready):
 
 
 def test_a_folder_without_a_segmentation_is_refused(ready):
-    assert "is not a run folder" in invoke("report", ready.root).output
+    assert "holds no blockseg run" in invoke("report", ready.root).output
     blockseg.run(blockseg.ConversionWorkflow(**ready.common, **ready.at(input="boundaries", output="copy")))
     with pytest.raises(DataError, match="holds no segmentation"):
         write_report(ready.tmp)
@@ -183,7 +244,7 @@ def test_run_leaves_a_report_and_succeeds_without_one(ready, monkeypatch):
     arguments = ["run", f"{ready.data}/boundaries", f"{ready.data}/out", "--tmp-folder", ready.tmp, "--n-scales", 0]
     assert str(ready.tmp / "report.html") in invoke(*arguments).output
     assert (ready.tmp / "report.html").is_file()
-    monkeypatch.setattr(report, "pictures", lambda _: 1 / 0)
+    monkeypatch.setattr(report, "describe_slices", lambda _: 1 / 0)
     result = invoke(*arguments)
     assert result.exit_code == 0
     assert "report could not be written" in result.output
@@ -200,8 +261,8 @@ def test_nothing_is_flagged_on_real_tissue(project, real_data):
 PROBE = """<script>addEventListener("load", () => setTimeout(() => {
   const pictures = () => [...document.querySelectorAll("canvas")].map((canvas) => canvas.toDataURL());
   const before = pictures(), slider = document.querySelector("input");
-  slider.value = 0;
-  slider.dispatchEvent(new Event("input"));
+  if (slider) slider.value = 0;
+  slider?.dispatchEvent(new Event("input"));
   const texts = (selector) => [...document.querySelectorAll(selector)].map((node) => node.textContent);
   document.body.textContent = encodeURIComponent(JSON.stringify({
     headings: texts("h2"), cells: texts("td"), positions: texts("output"), typed: texts("#typed"),
@@ -211,23 +272,34 @@ PROBE = """<script>addEventListener("load", () => setTimeout(() => {
 }, 200));</script>"""
 
 
-@pytest.mark.browser
-def test_the_page_in_a_browser(sound, tmp_path):
+def in_browser(page, tmp_path):
     if not (chromium := shutil.which("chromium")):
         (pytest.fail if os.environ.get("BLOCKSEG_REQUIRE_BROWSER") == "1" else pytest.skip)("chromium is not on PATH")
-    raw = Location(sound.data, f"{MARKUP}</script>raw")
-    page = write_report(sound.tmp, raw=raw).path.read_text("utf-8")
-    assert "not-for-sharing" not in page
     (tmp_path / "alone.html").write_text(page + PROBE, "utf-8")
     options = ["headless", "disable-gpu", "disable-quic", "no-first-run", "disable-background-networking"]
     options += ["disable-component-update", "disable-sync", f"user-data-dir={tmp_path / 'profile'}"]
     options += ["virtual-time-budget=5000", "dump-dom"] + ["no-sandbox"] * (os.geteuid() == 0)
     command = [chromium, *(f"--{option}" for option in options), (tmp_path / "alone.html").as_uri()]
     dom = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout
-    seen = json.loads(unquote(re.search(r"<body>(.*?)</body>", dom, re.DOTALL)[1]))
+    return json.loads(unquote(re.search(r"<body>(.*?)</body>", dom, re.DOTALL)[1]))
+
+
+@pytest.mark.browser
+def test_the_page_in_a_browser(sound, tmp_path):
+    raw = Location(sound.data, f"{MARKUP}</script>raw")
+    page = write_report(sound.tmp, raw=raw).path.read_text("utf-8")
+    assert "not-for-sharing" not in page
+    seen = in_browser(page, tmp_path)
     assert seen["headings"][:3] == ["Nothing flagged", "Slices", "Segment sizes"]
     assert len(seen["headings"]) == 9
     assert (seen["distinct"], seen["moved"], seen["positions"][0]) == (12, [True] * 4 + [False] * 8, "z = 0")
     assert str(raw) in seen["cells"]
     assert not seen["typed"]
+    assert not seen["broken"]
+
+
+@pytest.mark.browser
+def test_a_page_without_volumes_in_a_browser(stored, tmp_path):
+    seen = in_browser(write_report(stored.tmp).path.read_text("utf-8"), tmp_path)
+    assert seen["headings"] == ["Nothing flagged", "The problem", "Jobs", "Configs", "Data and versions"]
     assert not seen["broken"]

@@ -11,7 +11,7 @@ from skimage.metrics import variation_of_information
 import blockseg
 from blockseg.cli import main
 from blockseg.errors import DataError
-from blockseg.kernels.doubts import branches
+from blockseg.kernels.doubts import judge, merges, splits
 from blockseg.kernels.tissue import synthetic_tissue
 from blockseg.stages.doubts import RankDoubts, SortContacts
 from blockseg.storage import Location
@@ -120,10 +120,11 @@ def test_every_doubt_is_a_real_decision_at_a_real_contact(finished):
         for pair in zip(planes[1:].ravel().tolist(), planes[:-1].ravel().tolist(), strict=True)
         if pair[0] != pair[1]
     }
-    splits = [row for row in rows if row["decision"] == "split"]
-    assert sorted((row["segment_a"], row["segment_b"]) for row in splits) == sorted(touching)
-    assert len(rows) - len(splits) == len(np.unique(fragments)) - len(np.unique(segments))
-    assert all(row["voxels"] == min(np.sum(segments == row[f"segment_{end}"]) for end in "ab") for row in splits)
+    cuts = [row for row in rows if row["decision"] == "split"]
+    assert sorted(tuple(sorted((row["segment_a"], row["segment_b"]))) for row in cuts) == sorted(touching)
+    assert len(rows) - len(cuts) == len(np.unique(fragments)) - len(np.unique(segments))
+    assert all(row["voxels"] == np.sum(segments == row["segment_a"]) for row in cuts)
+    assert all(row["voxels"] == min(np.sum(segments == row[f"segment_{end}"]) for end in "ab") for row in cuts)
     assert [row["score"] for row in rows] == sorted((row["score"] for row in rows), reverse=True)
     for row in rows:
         voxel = [int(row[axis]) for axis in "zyx"]
@@ -152,18 +153,63 @@ def test_a_list_with_a_proofreaders_notes_is_kept(finished):
     assert path.read_text() == notes
 
 
-def test_a_branch_is_judged_by_its_whole_contact():
-    edges, faces = np.array([[1, 2], [3, 4], [1, 3], [2, 4]]), np.array([9.0, 9, 1, 3])
-    rows = {"fragments": edges, "sizes": 10 * edges, "costs": np.array([27.0, 18, 1.5, -0.5])}
-    found = branches(rows | dict.fromkeys(("weights", "faces", "widest"), faces))
+def contacts(segments, fragments, sizes, costs, weights):
+    rows = {"segments": segments, "fragments": fragments, "sizes": sizes, "costs": costs, "weights": weights}
+    rows = {name: np.array(column) for name, column in rows.items()}
+    return rows | {"ids": rows["segments"][:, 0], "widest": rows["weights"]}
+
+
+def test_a_branch_is_judged_by_its_whole_contact_and_its_best_other_neighbour():
+    edges = np.array([[1, 2], [3, 4], [1, 3], [2, 4]])
+    inner = contacts([[1, 1]] * 4, edges, 10 * edges, [27, 18, 1.5, -0.5], [9, 9, 1, 3])
+    outer = contacts([[1, 7], [1, 7], [1, 8]], [[1, 9], [2, 9], [2, 5]], [[100, 5]] * 3, [1, -3, -1], [1, 3, 1])
+    found = merges(inner, outer)
     assert found["fragments"].tolist() == [[1, 2], [3, 4], [2, 4]]
     assert (found["costs"][-1], found["weights"][-1], sorted(found["sizes"][-1])) == (1, 4, [30, 70])
+    assert found["rivals"].tolist() == [1, -3, -0.5]
+
+
+def test_of_two_like_splits_the_one_without_a_rival_is_more_doubtful():
+    pairs = [[1, 3], [1, 4], [2, 3], [2, 4], [3, 1]]
+    sizes = [[10, 99], [10, 5], [10, 99], [10, 5], [99, 10]]
+    found = judge(splits(contacts(pairs, pairs, sizes, [-0.5, -2, -0.5, -0.4, -0.5], [1] * 5)))
+    assert (found["segments"].tolist(), found["rivals"].tolist()) == ([[1, 3], [2, 3]], [-2, -0.4])
+    assert found["scores"][0] > found["scores"][1]
+
+
+def test_the_list_does_not_depend_on_the_blocks(finished, project):
+    for key in ("boundaries", "fragments"):
+        project.put(key, finished.get(key))
+    project.configure("global", block_shape=[24, 64, 64], voxel_size=[1, 1, 1])
+    assert same_partition(project.segment(skip_ws=True), finished.get("segments"))
+    one, four = (rows_of(list_doubts(each.tmp, 10_000, progress=False).file) for each in (project, finished))
+    assert [row["score"] for row in one] == pytest.approx([row["score"] for row in four], rel=2e-3)
+
+
+def test_other_methods_are_refused_by_name(project):
+    boundaries = with_tissue(project).get("boundaries")
+    project.put("affinities", np.stack([boundaries] * 4))
+    run = ["run", "--tmp-folder", project.tmp, "--config-dir", project.config_dir, "--method"]
+    for name, words in {
+        "agglomerative clustering": ["agglomerative", f"{project.data}/boundaries"],
+        "a lifted multicut": ["lifted", f"{project.data}/boundaries", "--markers", f"{project.data}/truth"],
+        "a mutex watershed": ["mws", f"{project.data}/affinities", "--offsets", "-1,0,0;0,-1,0;0,0,-1;0,0,-4"],
+    }.items():
+        assert command(*run, *words, f"{project.data}/{words[0]}").exit_code == 0
+        for result in command("doubts", project.tmp), command("sweep", project.tmp, "--beta", 0.4):
+            assert (result.exit_code, f"is {name}." in result.stderr) == (1, True)
+
+
+def test_a_sweep_of_costs_that_ignore_beta_is_refused(project):
+    with_tissue(project).configure("probs_to_costs", transform_to_costs=False)
+    project.segment(n_scales=0)
+    assert "beta has no effect" in command("sweep", project.tmp, "--beta", 0.4).stderr
 
 
 def test_the_half_closed_membrane_comes_first_and_a_changed_input_is_refused(project):
     fragments = np.broadcast_to(np.arange(1, 6, dtype="uint32").repeat(8), (8, 8, 40)).copy()
     boundaries = np.zeros(fragments.shape, "float32")
-    for x, value in {8: 0.05, 16: 0.95, 24: 0.45, 32: 0.8}.items():
+    for x, value in {8: 0.05, 16: 0.95, 24: 0.45, 32: 0.9}.items():
         boundaries[..., x - 1 : x + 1] = value
     project.put("fragments", fragments)
     project.put("boundaries", boundaries)

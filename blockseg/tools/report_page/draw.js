@@ -60,8 +60,8 @@ function barChart({ columns, ticks, label, format, mark, height = 190 }) {
 
 function heading() {
   const figures = [
-    ["voxels", report.shape.join(" × ")],
-    ["fragments", report.scales.length && whole(report.scales[0].nodes)],
+    ["voxels", report.cut_out?.shape.join(" × ")],
+    [report.cut_out ? "fragments" : "nodes", report.scales.length && whole(report.scales[0].nodes)],
     ["segments", report.segments !== null && whole(report.segments)],
     ["above the optimum, at most", "gap" in report.energy && percent(report.energy.gap)],
     ["in stages", duration(sum(report.stages.map((stage) => stage.seconds)))],
@@ -74,8 +74,10 @@ function heading() {
 function findings() {
   if (!report.flags.length) {
     return html("section", { class: "clear" }, html("h2", {}, "Nothing flagged"),
-      html("p", {}, "No sign of a giant segment, block seams, a solve cut short or wasteful requests. " +
-        "Whether the segments are right, the slices must show."));
+      html("p", {}, report.cut_out
+        ? "No sign of a giant segment, block seams, a solve cut short or wasteful requests. " +
+          "Whether the segments are right, the slices must show."
+        : "No sign of a solve cut short or wasteful requests."));
   }
   return report.flags.map(([title, finding, advice]) =>
     html("section", { class: "flag" }, html("h2", {}, title), html("p", {}, finding),
@@ -112,12 +114,12 @@ function plane({ axis, positions, images }) {
 }
 
 function slices() {
-  const { box, planes, unreadable } = report.cut_out;
-  const isWhole = box.every(([start, stop], axis) => stop - start === report.shape[axis]);
+  const { box, shape, block_shape: blockShape, planes, unreadable } = report.cut_out;
+  const isWhole = box.every(([start, stop], axis) => stop - start === shape[axis]);
   const where = box.map(([start, stop], axis) => `${AXES[axis]} ${start}:${stop}`).join(", ");
   return section("Slices",
     note(isWhole ? "The whole volume. " : `A sample: the cut-out ${where}. `,
-      `Ticks mark the faces of the blocks of ${report.block_shape.join(" × ")}.`),
+      `Ticks mark the faces of the blocks of ${blockShape.join(" × ")}.`),
     unreadable.map((text) => html("p", {}, text)), planes.map(plane));
 }
 
@@ -220,7 +222,7 @@ document.title = `${report.title} · blockseg report`;
 filled(document.querySelector("main"), {}, [
   heading(),
   findings(),
-  slices(),
+  report.cut_out && slices(),
   pair(report.sizes && sizes(report.sizes), report.edges && edges(report.edges)),
   pair(report.cuts.length && cuts(), report.scales.length && problem()),
   report.stages.length && timeline(),
