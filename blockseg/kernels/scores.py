@@ -1,28 +1,34 @@
 """Variation of information and Rand scores, from sums that add up over ranges of ids."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from blockseg.kernels.tallies import Columns, first_rows
+from blockseg.kernels.tallies import Columns, join, stacked
 
 N_WORST = 10
 
 
-def summarize(overlaps: Columns) -> dict[str, Any]:
-    """Return sums over the ids of sorted overlaps, and the ids that are most divided among labels."""
-    counts, starts = overlaps["counts"].astype(np.float64), first_rows(overlaps["ids"])
-    sizes, pieces = np.add.reduceat(counts, starts), np.diff(starts, append=len(counts))
-    bits = np.add.reduceat(counts * np.log2(np.repeat(sizes, pieces) / counts), starts)
+def summarize(parts: Iterable[Columns]) -> dict[str, Any]:
+    """Return sums over the ids, and the ids that are most divided among labels. Each overlap is one row of one part."""
+    rows = join(stacked([_sums_per_id(part) for part in parts]), "ids")
+    ids, sizes, pieces = rows["ids"], rows["sizes"].astype(np.float64), rows["pieces"]
+    bits = np.maximum(sizes * np.log2(sizes) - rows["logs"], 0) * (pieces > 1)
     worst = [row for row in np.argsort(-bits, kind="stable")[:N_WORST] if bits[row] > 0]
     return {
-        "voxels": int(overlaps["counts"].sum()),
+        "voxels": int(rows["sizes"].sum()),
         "bits": float(bits.sum()),
         "pairs_in_ids": float(np.sum(sizes * (sizes - 1))),
-        "pairs_in_overlaps": float(np.sum(counts * (counts - 1))),
-        "worst": [[float(bits[i]), int(overlaps["ids"][starts[i]]), int(sizes[i]), int(pieces[i])] for i in worst],
+        "pairs_in_overlaps": float(rows["pairs"].sum()),
+        "worst": [[float(bits[i]), int(ids[i]), int(sizes[i]), int(pieces[i])] for i in worst],
     }
+
+
+def _sums_per_id(overlaps: Columns) -> Columns:
+    sizes, counts = overlaps["counts"], overlaps["counts"].astype(np.float64)
+    sums = {"sizes": sizes, "pieces": np.ones_like(sizes), "logs": counts * np.log2(counts)}
+    return join(sums | {"ids": overlaps["ids"], "pairs": counts * (counts - 1)}, "ids")
 
 
 def scores(by_truth: Sequence[dict[str, Any]], by_segment: Sequence[dict[str, Any]]) -> dict[str, Any]:

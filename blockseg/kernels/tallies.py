@@ -87,6 +87,10 @@ def measure(labels: np.ndarray, origin: Sequence[int]) -> Columns:
     return {"ids": runs.ids, "sizes": runs.sizes(), "sums": np.column_stack(sums)} | boxes
 
 
+def stacked(parts: Sequence[Columns]) -> Columns:
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
 def join(rows: Columns, *keys: str, **methods: np.ufunc) -> Columns:
     """Sort rows by the `keys` and make one of those that agree in them. A column without a method is summed."""
     order = np.lexsort([rows[key] for key in reversed(keys)])
@@ -112,10 +116,12 @@ def links_to_first(pairs: np.ndarray) -> np.ndarray:
 def majorities(overlaps: Columns, ignore_label: int | None) -> Columns:
     """Return for each id of sorted overlaps its size, and the label that covers most of it with that overlap.
 
-    The lowest label wins a tie, and `ignore_label` wins only where it is alone.
+    The lowest label wins a tie, and `ignore_label` wins only where it is alone. The results for parts of the labels
+    can be joined and passed in again.
     """
     ids, labels, counts = overlaps["ids"], overlaps["labels"], overlaps["counts"]
     votes = counts if ignore_label is None else np.where(labels == ignore_label, 0, counts)
     starts = first_rows(ids)
     best = np.lexsort((-votes, ids))[starts]
-    return {"ids": ids[best], "labels": labels[best], "counts": counts[best], "sizes": np.add.reduceat(counts, starts)}
+    sizes = np.add.reduceat(overlaps.get("sizes", counts), starts)
+    return {"ids": ids[best], "labels": labels[best], "counts": counts[best], "sizes": sizes}

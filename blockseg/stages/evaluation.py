@@ -16,7 +16,7 @@ from blockseg.kernels.tallies import join
 from blockseg.stages.id_outputs import TextFile
 from blockseg.stages.id_tables import TableStage, Tallies
 from blockseg.stages.label_configs import MeasuresConfig, MergeOverlapsConfig
-from blockseg.stages.overlaps import OVERLAP_COLUMNS, BlockOverlaps
+from blockseg.stages.overlaps import BlockOverlaps, overlaps_in_parts
 from blockseg.storage import Location
 from blockseg.storage.blocks import Block
 from blockseg.storage.files import write_json
@@ -90,7 +90,7 @@ class Measures(BothWays):
         return np.sort(np.concatenate([2 * np.arange(len(side.first_ids)) + i for i, side in enumerate(self.sides)]))
 
     def process(self, unit: int) -> dict[str, Any]:
-        return summarize(join(self.sides[unit % 2].gather(unit // 2, OVERLAP_COLUMNS), "ids", "labels"))
+        return summarize(overlaps_in_parts(self.sides[unit % 2], unit // 2, self.run_folder.jobs(self.key)))
 
     def finish(self, results: dict[int, Any]) -> dict[str, Any]:
         found = scores(*([result for unit, result in results.items() if unit % 2 == place] for place in (0, 1)))

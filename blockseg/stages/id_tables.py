@@ -4,6 +4,7 @@ Each block tallies its own ids. A sample of those splits all ids into ranges wit
 range then gathers and merges its rows from the blocks.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
@@ -14,7 +15,7 @@ from blockseg import storage
 from blockseg.engine.parameters import KeyParameter, PathParameter
 from blockseg.engine.products import Folder, Product
 from blockseg.engine.stage import Stage
-from blockseg.kernels.tallies import Columns
+from blockseg.kernels.tallies import Columns, stacked
 from blockseg.stages.maps import MaskedStage
 from blockseg.storage import Location
 from blockseg.storage.blocks import Block
@@ -36,7 +37,10 @@ class Tallies:
         """Return what `finish` needs of the unit."""
         write_table(self.store.file(unit), **rows)
         ids = rows["ids"]
-        return sketch_ids(ids, unit, ROWS_PER_SAMPLE) if len(ids) else []
+        if not len(ids):
+            return []
+        lowest = ids[(ids != 0).argmax()]  # 0 is in most blocks, which would then all seem to reach into each range
+        return [lowest, *sketch_ids(ids, unit, ROWS_PER_SAMPLE)[1:]]
 
     def finish(self, results: dict[int, Any]) -> None:
         filled = {unit: result for unit, result in results.items() if result} or {min(results): [0, 0]}
@@ -50,17 +54,24 @@ class Tallies:
 
     def gather(self, number: int, names: Sequence[str]) -> Columns:
         """Return all rows of one range."""
+        return next(self.batches(number, names, math.inf))
+
+    def batches(self, number: int, names: Sequence[str], size: float) -> Iterator[Columns]:
+        """Yield the rows of one range, each time those of as many units as give `size` rows."""
         index = self.store["index"]
         low, *end = self.first_ids[number : number + 2]
         high = end[0] - np.uint64(1) if end else np.uint64(2**64 - 1)
-        parts = {name: [self.store[index["units"][0]].rows(name, 0, 0)] for name in names}
-        for unit in index["units"][(index["highest"] >= low) & (index["lowest"] <= high)]:
+        parts, count = [{name: self.store[index["units"][0]].rows(name, 0, 0) for name in names}], 0
+        for unit in index["units"][(index["highest"] >= low) & ((index["lowest"] <= high) | (low == 0))]:
+            if count >= size:
+                yield stacked(parts)
+                parts, count = [], 0
             table = self.store[unit]
             ids = table.mapped("ids")
             start, stop = int(np.searchsorted(ids, low)), int(np.searchsorted(ids, high, "right"))
-            for name in names:
-                parts[name].append(table.rows(name, start, stop))
-        return {name: np.concatenate(parts.pop(name)) for name in names}
+            parts.append({name: table.rows(name, start, stop) for name in names})
+            count += stop - start
+        yield stacked(parts)
 
 
 class IdTable:
@@ -167,6 +178,9 @@ class MergeRanges(TableStage):
         """Return the table's rows, sorted by `ids`, from all rows that the blocks have for one range."""
         raise NotImplementedError
 
+    def rows_of(self, number: int) -> Columns:
+        return self.merge(self.tallies.gather(number, self.columns))
+
     def inputs(self) -> Sequence[Location | Store]:
         return [self.tallies.store]
 
@@ -180,7 +194,7 @@ class MergeRanges(TableStage):
         return np.arange(len(self.tallies.first_ids))
 
     def process(self, unit: int) -> list[Any]:
-        rows = self.merge(self.tallies.gather(unit, self.columns))
+        rows = self.rows_of(unit)
         write_table(self.table.store.file(unit), **rows)
         return [len(rows["ids"]), *(rows[name].max(initial=0) if name in rows else 0 for name in ("ids", "labels"))]
 

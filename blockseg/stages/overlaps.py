@@ -1,7 +1,10 @@
 """How the ids of one volume overlap the labels of another, which may have a lower resolution."""
 
-from collections.abc import Sequence
+import itertools
+import tempfile
+from collections.abc import Iterator, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import NamedTuple
 
 import luigi
@@ -10,16 +13,19 @@ import numpy as np
 from blockseg import storage
 from blockseg.engine.parameters import JsonParameter, KeyParameter, PathParameter
 from blockseg.errors import ConfigError
-from blockseg.kernels.tallies import Columns, count_overlaps, join, majorities
+from blockseg.kernels.tallies import Columns, count_overlaps, join, majorities, stacked
 from blockseg.stages.id_outputs import WritePerId, WriteTable
-from blockseg.stages.id_tables import IdTable, MergeRanges, TallyBlocks, check_labels
+from blockseg.stages.id_tables import IdTable, MergeRanges, Tallies, TallyBlocks, check_labels
 from blockseg.stages.label_configs import BlockOverlapsConfig, MergeOverlapsConfig
 from blockseg.storage import Location
 from blockseg.storage.blocks import Block
 from blockseg.storage.labels import Aligned, read_labels
 from blockseg.storage.store import Store
+from blockseg.storage.tables import write_parcels
 
 OVERLAP_COLUMNS = ("ids", "labels", "counts")
+ROWS_PER_PART = 2**21
+_HASH_FACTOR, _HASH_BITS = np.uint64(0x9E3779B97F4A7C15), 16
 
 
 class Majority(NamedTuple):
@@ -32,6 +38,25 @@ def majority_labels(store: Store, ids: np.ndarray) -> Majority:
     table = IdTable(store)
     rows = table.find(ids)
     return Majority(table.take("labels", rows), table.take("counts", rows) / np.maximum(table.take("sizes", rows), 1))
+
+
+def overlaps_in_parts(tallies: Tallies, number: int, scratch: Path) -> Iterator[Columns]:
+    """Yield the joined overlaps of one range of ids, for some of the labels at a time.
+
+    One id, such as the background, can overlap labels all over the volume. So the rows pass through files.
+    """
+    with tempfile.TemporaryDirectory(dir=scratch) as folder:
+        store, count = Store(Location(folder)), 0
+        for rows in tallies.batches(number, OVERLAP_COLUMNS, ROWS_PER_PART):
+            hashes = rows["labels"] * _HASH_FACTOR >> np.uint64(64 - _HASH_BITS)
+            write_parcels(store.file(count), hashes.astype(np.uint16), **rows)
+            count += 1
+        for low, high in itertools.pairwise(np.arange(count + 1) * 2**_HASH_BITS // count):
+            found = []
+            for table in (store[batch] for batch in range(count)):
+                start, stop = table.parcel_rows(low)[0], table.parcel_rows(high)[0]
+                found.append({name: table.rows(name, start, stop) for name in OVERLAP_COLUMNS})
+            yield join(stacked(found), "ids", "labels")
 
 
 class BlockOverlaps(TallyBlocks):
@@ -68,7 +93,6 @@ class MergeOverlaps(MergeRanges):
 
     name = "merge_node_labels"
     config_classes = (MergeOverlapsConfig,)
-    columns = OVERLAP_COLUMNS
 
     max_overlap = luigi.BoolParameter(default=True)
     ignore_label = JsonParameter(default=None, description="A label that wins only where an id overlaps no other.")
@@ -77,10 +101,12 @@ class MergeOverlaps(MergeRanges):
         if self.ignore_label is not None and not (type(self.ignore_label) is int and 0 <= self.ignore_label < 2**64):
             raise ConfigError(f"ignore_label must be None or a whole number from 0 up, not {self.ignore_label!r}.")
 
-    def merge(self, rows: Columns) -> Columns:
-        rows = join(rows, "ids", "labels")
+    def rows_of(self, number: int) -> Columns:
+        parts = overlaps_in_parts(self.tallies, number, self.run_folder.jobs(self.key))
         if self.max_overlap:
-            return majorities(rows, self.ignore_label)
+            candidates = stacked([majorities(part, self.ignore_label) for part in parts])
+            return majorities(join(candidates, "ids", "labels"), self.ignore_label)
+        rows = join(stacked(list(parts)), "ids", "labels")
         counted = slice(None) if self.ignore_label is None else rows["labels"] != self.ignore_label
         return {name: column[counted] for name, column in rows.items()}
 

@@ -11,6 +11,8 @@ from sklearn.metrics import rand_score
 
 from blockseg import BlocksegError, EvaluationWorkflow, MorphologyWorkflow, NodeLabelWorkflow, storage
 from blockseg.cli import main
+from blockseg.kernels.tallies import stacked
+from blockseg.stages import overlaps
 from blockseg.storage import Location
 from tests.labels.volumes import BLOCK_SHAPES, far_apart, patches, run, speckle
 
@@ -109,6 +111,26 @@ def test_scores_over_several_ranges_and_with_label_0(project, small_ranges):
     segments, truth = speckle(0) % 3000, speckle(1) % 1000
     assert_scores(evaluate(project, segments, truth, ignore_label=False), segments, truth)
     assert project.receipts()["measures"]["units"] > 2
+
+
+def test_an_id_that_overlaps_many_labels_is_taken_in_parts(project, small_ranges, monkeypatch):
+    segments, truth = speckle(0) % 40 * (speckle(2) > 15_000), speckle(1) % 1000
+    scores = evaluate(project, segments, truth, ignore_label=False)
+    labels = node_labels(project, segments, truth, ignore_label=0, serialize_counts=True)[0]
+    monkeypatch.setattr(overlaps, "ROWS_PER_PART", 500)  # jobs would not see this, so the stages run here
+    places = project.at(ws="segments", input="truth", output="out") | {"ignore_label": 0}
+    merge = NodeLabelWorkflow(**project.common, **places).stages[1].fresh()
+    sizes = [len(part["ids"]) for part in overlaps.overlaps_in_parts(merge.tallies, 0, project.root)]
+    assert max(sizes) < sum(sizes) / 4
+    rows = stacked([merge.rows_of(number) for number in merge.units()])
+    assert_array_equal(np.c_[rows["labels"], rows["counts"]], labels)
+    assert_array_equal(rows["sizes"], np.bincount(segments.ravel()))
+    places = project.at(seg="segments", gt="truth") | {"output_path": project.root / "scores.json"}
+    measures = EvaluationWorkflow(**project.common, **places).requires().fresh()
+    measures.finish({unit: measures.process(unit) for unit in measures.units()})
+    in_parts = json.loads(measures.file.path.read_text())
+    assert_scores(in_parts, segments, truth)
+    assert in_parts["most-merged"][0] == pytest.approx(scores["most-merged"][0])
 
 
 def test_truth_without_labels_gives_no_score(project):

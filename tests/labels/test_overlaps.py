@@ -25,3 +25,12 @@ def test_majority_from_labels_at_half_the_resolution(project, monkeypatch):
     labels, fractions = majority_labels(Store(Location(project.data, "overlaps")), np.r_[ids, np.uint64(7)])
     assert labels.tolist() == [*expected, 0]
     np.testing.assert_allclose(fractions, [*(counts[np.arange(len(ids)), expected] / counts.sum(axis=1)), 0])
+
+
+def test_the_background_does_not_make_a_range_read_every_block(tmp_path):
+    tallies = id_tables.Tallies(Store(Location(str(tmp_path))))
+    blocks = [np.r_[0, np.arange(1, 1_000_001) + block * 10**6].astype(np.uint64) for block in range(4)]
+    tallies.finish({block: tallies.write(block, {"ids": ids}) for block, ids in enumerate(blocks)})
+    assert np.sum(tallies.gather(0, ["ids"])["ids"] == 0) == 4
+    tallies.store.file(3).unlink()
+    np.testing.assert_array_equal(np.diff(tallies.gather(1, ["ids"])["ids"]), 1)
