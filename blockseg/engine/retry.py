@@ -1,5 +1,6 @@
 """Decides whether a failed job is worth another try, and what to tell the user if not."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
@@ -60,8 +61,12 @@ def explain_refusal(
     """`files` holds the path of the config file for each key."""
     lines = [f"{label}: {verdict}: {refusal}"]
     lines += [f"Command: {refusal.command}"] if refusal.command else []
-    changes = [f'"{key}" in {files[key]}' for key in refusal.keys if key in files]
-    lines += [f"Change {' or '.join(changes)}."] if changes else []
+    by_file = defaultdict(list)
+    for key in refusal.keys:
+        if key in files:
+            by_file[files[key]].append(f'"{key}"')
+    changes = ", or ".join(f"{' or '.join(keys)} in {file}" for file, keys in by_file.items())
+    lines += [f"Change {changes}."] if changes else []
     return StageError("\n".join(lines))
 
 

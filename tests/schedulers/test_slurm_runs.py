@@ -136,7 +136,7 @@ class TestWithAccounting:
     def test_a_later_stages_request_that_no_node_meets_now_is_a_warning(self, run, caplog):
         greedy = {"triple": {"mem_limit": 1450}}
         try_requests([Triple(**run.arguments), Triple(**run.arguments, overrides=greedy)])
-        assert re.search(r'would not start its job now: .*node configuration.*\nChange "mem_limit" in', caplog.text)
+        assert re.search(r'would not start its job now: .*node configuration.*\nChange "mem_limit" ', caplog.text)
 
     def test_a_refused_retry_lets_the_other_jobs_finish(self, run):
         run.project.configure("global", mem_limit=10)  # the largest node has less than 20

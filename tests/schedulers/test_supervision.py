@@ -43,6 +43,7 @@ def test_a_retry_that_would_never_start_sets_the_ceiling(run, monkeypatch):
     with pytest.raises(blockseg.BlocksegError, match=r"out of memory(.|\n)*retry with 2 GB.*refused: PENDING"):
         run.finish()
     assert (run.stage()["mem_limit"], cancelled) == (1, ["stranded 0"])
+    assert run.stage()["advice"] == []  # 1 GB failed too
 
 
 @pytest.mark.parametrize(("mem_limit", "replaced"), [(0.5, []), (2, ["stranded 0", "stranded 1"])])
