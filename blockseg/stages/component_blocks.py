@@ -12,6 +12,7 @@ from blockseg.engine.parameters import JsonParameter
 from blockseg.engine.products import Folder, Product
 from blockseg.errors import BlocksegWarning, ConfigError, DataError
 from blockseg.stages.components import ComponentSource
+from blockseg.stages.id_tables import check_labels
 from blockseg.stages.label_configs import ComponentBlocksConfig
 from blockseg.stages.maps import MaskedStage
 from blockseg.storage.blocks import Block, Box, box_within
@@ -75,7 +76,7 @@ class ComponentBlocks(ComponentSource, MaskedStage):
             )
         if self.threshold is None:
             try:
-                read_labels(self.source, tuple(slice(size // 2, min(size // 2 + 16, size)) for size in self.grid.shape))
+                check_labels(self, self.location("input"))
             except DataError as error:
                 raise DataError(f"{error} For a map, give a threshold.") from None
 

@@ -179,6 +179,7 @@ class MergeRanges(TableStage):
         raise NotImplementedError
 
     def rows_of(self, number: int) -> Columns:
+        """A subclass whose ranges can be too large to gather gives this instead of `merge`."""
         return self.merge(self.tallies.gather(number, self.columns))
 
     def inputs(self) -> Sequence[Location | Store]:

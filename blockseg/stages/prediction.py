@@ -29,6 +29,11 @@ def _content_digest(path: Path, *_state: int) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def _kind_of_map(features: dict[str, Any]) -> str:
+    offsets = features["recipe"].get("offsets")
+    return f"affinities with the offsets {json.dumps(offsets)}" if offsets else "a boundary map"
+
+
 class Predict(EdgeStage):
     """Writes features of two columns, the boundary probability and the edge's size, from which `Costs` goes on."""
 
@@ -84,6 +89,11 @@ class Predict(EdgeStage):
                 return self._load_pickle(features)
         forest, needs = read_model(self.model_file)
         wanted = {key: value for key, value in needs["recipe"].items() if value != features["recipe"].get(key)}
+        if "offsets" in wanted:
+            raise ConfigError(
+                f"The model {self.rf_path} was trained on {_kind_of_map(needs)}, but these features come from "
+                f"{_kind_of_map(features)}. Apply it to the same kind of input, or train a model on this kind."
+            )
         if wanted or needs["columns"] != features["columns"]:
             found = {key: features["recipe"].get(key) for key in wanted}
             raise ConfigError(
