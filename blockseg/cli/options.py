@@ -69,10 +69,16 @@ def job_arguments(options: dict[str, Any], output: Location) -> dict[str, Any]:
 
 
 def _offsets(_ctx: click.Context, _param: click.Parameter, text: str | None) -> list[list[int]] | None:
-    numbers = [int(number) for number in re.findall(r"[-+]?\d+", text or "")]
-    if text is not None and (not numbers or len(numbers) % 3 or re.search(r"[^-+\d\s,;()\[\]]", text)):
+    if text is None:
+        return None
+    groups = filter(None, (group.replace(",", " ").split() for group in re.split(r"[;()\[\]]", text)))
+    try:
+        offsets = [[int(z), int(y), int(x)] for z, y, x in groups]
+    except ValueError:
+        offsets = []
+    if not offsets:
         raise click.BadParameter(f"{text!r} is not one z,y,x per channel, such as '-1,0,0;0,-1,0;0,0,-1'.")
-    return [numbers[first : first + 3] for first in range(0, len(numbers), 3)] or None
+    return offsets
 
 
 def _value_range(_ctx: click.Context, _param: click.Parameter, text: str | None) -> list[float] | None:
