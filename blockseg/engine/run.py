@@ -2,7 +2,7 @@
 
 import logging
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 import luigi
@@ -71,12 +71,16 @@ def _stages(task: luigi.Task) -> list[Stage]:
     return task.stages if isinstance(task, Workflow) else [task] if isinstance(task, Stage) else []
 
 
+def position_of(name: str, stages: Sequence[Stage]) -> int:
+    """Return where the first stage of this name or label is."""
+    for position, stage in enumerate(stages):
+        if name in (stage.name, stage.label):
+            return position
+    names = dict.fromkeys(stage.name for stage in stages)
+    raise ConfigError(f"There is no stage {name!r}. Choose one of: {', '.join(names)}.")
+
+
 def _invalidate(task: luigi.Task, name: str) -> None:
     stages = _stages(task)
-    first = next((position for position, stage in enumerate(stages) if name in (stage.name, stage.label)), None)
-    if first is None:
-        raise ConfigError(
-            f"There is no stage {name!r}. Choose one of: {', '.join(dict.fromkeys(s.name for s in stages))}."
-        )
-    for stage in stages[first:]:
+    for stage in stages[position_of(name, stages) :]:
         write_json(stage.run_folder.salt(stage.fresh().key), uuid.uuid4().hex)

@@ -14,7 +14,7 @@ from blockseg.storage.graph import ShardedGraph
 from blockseg.storage.problem import Solution
 from blockseg.storage.store import Store
 
-_EDGES_PER_TILE = 3_000_000
+EDGES_PER_TILE = 3_000_000
 
 
 class LowerBound(ProblemStage):
@@ -51,7 +51,7 @@ class LowerBound(ProblemStage):
             larger = grid.parents(self.graph.blocks, factors.tolist())
             if (
                 np.bincount(np.unique(larger, return_inverse=True)[1], self.graph.edge_counts).max(initial=0)
-                > _EDGES_PER_TILE
+                > EDGES_PER_TILE
             ):
                 break
             tiles = larger

@@ -11,6 +11,7 @@ from blockseg.engine.config_files import config_path, load_config
 from blockseg.engine.preflight import block_fits, check_free_disk, check_stages, disk_needs
 from blockseg.engine.products import Dataset
 from blockseg.engine.progress import duration
+from blockseg.engine.run import position_of
 from blockseg.engine.stage import Stage
 from blockseg.engine.workflow import Workflow
 from blockseg.errors import BlocksegWarning, ConfigError
@@ -116,10 +117,7 @@ def plan(workflow: Workflow, *, rerun_from: str | None = None) -> Plan:
 
 def _count_finished(stages: Sequence[Stage], rerun_from: str | None) -> int:
     """Return how many stages a run would skip. It needs no cleaned scratch before the last complete one."""
-    end = next((position for position, s in enumerate(stages) if rerun_from in (s.name, s.label)), len(stages))
-    if rerun_from and end == len(stages):
-        names = ", ".join(dict.fromkeys(stage.name for stage in stages))
-        raise ConfigError(f"There is no stage {rerun_from!r}. Choose one of: {names}.")
+    end = position_of(rerun_from, stages) if rerun_from else len(stages)
     return next((count for count in range(end, 0, -1) if stages[count - 1].complete()), 0)
 
 

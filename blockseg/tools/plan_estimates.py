@@ -11,6 +11,7 @@ from blockseg.engine.block_stage import BlockStage
 from blockseg.engine.preflight import block_voxels
 from blockseg.engine.stage import Stage
 from blockseg.engine.workflow import Workflow
+from blockseg.stages.lower_bound import EDGES_PER_TILE
 from blockseg.stages.merging import MergeGraph
 from blockseg.stages.reduction import ReduceProblem
 from blockseg.stages.solving import SolveGlobal
@@ -24,7 +25,7 @@ from blockseg.tools.plan_samples import CutOuts, choose_cut_outs, halved
 _TINY_VOXELS = 2**15
 _MEMORY_MARGIN = 1.2
 _UNEVEN = 2  # the fullest shard against the mean one
-_NODES_PER_RANGE, _EDGES_PER_TILE = 2_000_000, 3_000_000
+_NODES_PER_RANGE = 2_000_000
 _BYTES_PER_NODE, _BYTES_PER_TILE_EDGE, _BYTES_PER_REDUCED_EDGE = 200, 64, 13
 _HIERARCHY = (SolveSubproblems, ReduceProblem, SolveGlobal)
 
@@ -169,8 +170,8 @@ class Estimate:
         elif not self.graph:
             return replace(work, units=None, thread_gigabytes=None)
         elif stage.unit_name == "tile":
-            units = math.ceil(max(self.graph.edges, 1) / _EDGES_PER_TILE)
-            size = _BYTES_PER_TILE_EDGE * min(self.graph.edges, _EDGES_PER_TILE)
+            units = math.ceil(max(self.graph.edges, 1) / EDGES_PER_TILE)
+            size = _BYTES_PER_TILE_EDGE * min(self.graph.edges, EDGES_PER_TILE)
         elif stage.unit_name in ("shard", "block"):
             units = self.graph.shards
             written = sum(found.disk_bytes) / self.sample_edges
