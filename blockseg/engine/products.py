@@ -16,6 +16,7 @@ from blockseg.engine.run_folder import FORMAT, RunFolder
 from blockseg.errors import DataError, StageError
 from blockseg.storage import Location, Volume
 from blockseg.storage.files import require_format
+from blockseg.storage.folders import mark_container
 from blockseg.storage.store import Store
 
 MARK = "blockseg"
@@ -93,6 +94,7 @@ class Folder(Product):
 
     def begin(self, attempt: str) -> None:
         self.store.path.mkdir(parents=True, exist_ok=True)
+        mark_container(self.location.path)
         was_ours = bool(self.mark())
         self.store.attrs = new_mark(attempt="")  # a kill below leaves it known as ours, and as void
         self.empty(with_folders=self.scratch or not was_ours)

@@ -3,6 +3,11 @@
 import numpy as np
 
 
+def is_sampled(counts: np.ndarray) -> np.ndarray:
+    """Say which edges have evidence. One that no offset spans has none, and no prior alone may merge across it."""
+    return counts >= 0.5
+
+
 def probabilities_to_costs(probabilities: np.ndarray, beta: float) -> np.ndarray:
     """Return the log odds against a boundary, shifted by the prior `beta`. Positive costs attract."""
     bounded = 0.998 * probabilities + 0.001

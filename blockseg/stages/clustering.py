@@ -4,15 +4,19 @@ An edge's cost is its size times (threshold - boundary), and the second list hol
 fuse, so the mean between any two clusters survives the scales.
 """
 
+import warnings
 from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from blockseg.engine.config_files import config_path
 from blockseg.engine.parameters import JsonParameter
 from blockseg.engine.products import Folder, Product
-from blockseg.errors import ConfigError
+from blockseg.errors import BlocksegWarning, ConfigError
+from blockseg.kernels.costs import is_sampled
+from blockseg.stages.configs import CostsConfig
 from blockseg.stages.method_configs import ClusteringConfig
 from blockseg.stages.paired_solving import PairedStage, SolvePairedSubproblems
 from blockseg.stages.solving import SolveGlobal
@@ -27,6 +31,7 @@ if TYPE_CHECKING:
     from blockseg.kernels.multicut import Partition
 
 PROBABILITIES = "probabilities"  # the variant whose costs are the edges' boundary probabilities
+_NO_SIZE = 1e-20  # of an edge without evidence: it has no say in a mean, and alone it stays cut
 
 
 class ClusteringCosts(PairedStage):
@@ -40,7 +45,7 @@ class ClusteringCosts(PairedStage):
         return Problem(self.problem_path, PROBABILITIES).level(0)
 
     def inputs(self) -> Sequence[Location | Store]:
-        return [self.graph.store, self.graph.costs]
+        return [self.graph.store, self.graph.costs, self.problem.features]
 
     def products(self) -> Sequence[Product]:
         return [Folder(self.problem.costs), Folder(self.problem.second(0))]
@@ -48,12 +53,21 @@ class ClusteringCosts(PairedStage):
     def check(self) -> None:
         if type(self.threshold) not in (int, float) or not 0 <= self.threshold <= 1:
             raise ConfigError(f"threshold is a boundary probability from 0 to 1, so it cannot be {self.threshold!r}.")
+        if changed := sorted(self.load(CostsConfig).settings()):
+            message = (
+                f"Clustering uses no costs, so {', '.join(changed)} in "
+                f"{config_path(self.config_dir, CostsConfig.file)} has no effect. Tune threshold instead."
+            )
+            warnings.warn(message, BlocksegWarning, stacklevel=1)
 
     def units(self) -> np.ndarray:
         return self.graph.blocks
 
     def process(self, unit: int) -> list[Any]:
-        (edges, boundaries), sizes = self.graph.owned([unit]), self.graph.store[unit]["faces"].astype(np.float32)
+        edges, boundaries = self.graph.owned([unit])
+        sampled = is_sampled(self.problem.features[unit]["features"][:, -1])
+        sizes = np.where(sampled, self.graph.store[unit]["faces"], _NO_SIZE).astype(np.float32)
+        boundaries[~sampled] = 1
         write_table(self.problem.costs.file(unit), costs=sizes * (np.float32(self.threshold) - boundaries))
         return write_shard(self.problem.second(0), unit, self.graph.numbering, edges, costs=sizes)
 

@@ -1,5 +1,6 @@
 """From edge features to multicut costs."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, TypeVar
@@ -10,8 +11,8 @@ from blockseg.engine.config_files import config_path
 from blockseg.engine.parameters import JsonParameter, KeyParameter, PathParameter
 from blockseg.engine.products import Folder, Product
 from blockseg.engine.stage import Stage
-from blockseg.errors import ConfigError
-from blockseg.kernels.costs import probabilities_to_costs
+from blockseg.errors import BlocksegWarning, ConfigError
+from blockseg.kernels.costs import is_sampled, probabilities_to_costs
 from blockseg.stages.configs import CostsConfig
 from blockseg.stages.extraction import ExtractFeatures
 from blockseg.stages.maps import inverts
@@ -119,7 +120,7 @@ class Costs(EdgeStage):
             values = 1 - values
         if config.transform_to_costs:
             weights = edge_weights(features[:, -1], self.features[unit]["z_share"], config, self.described)
-            values = probabilities_to_costs(values, config.beta) * weights
+            values = probabilities_to_costs(values, config.beta) * weights * is_sampled(features[:, -1])
         write_table(self.store.file(unit), costs=values.astype(np.float32))
         return [values.min(initial=0), values.max(initial=0)]
 
@@ -156,7 +157,7 @@ class NodeLabelCosts(EdgeStage):
         lowest, highest = self.costs.attrs["extremes"]
         return _STRENGTH * (highest or -lowest or 1), _STRENGTH * (lowest or -highest or -1)
 
-    def process(self, unit: int) -> None:
+    def process(self, unit: int) -> bool:
         costs = self.costs[unit]["costs"]
         rules = [
             NODE_LABEL_MODES[mode](*self.labels_at_ends(table, unit).labels) for mode, table in self.labels.items()
@@ -165,6 +166,13 @@ class NodeLabelCosts(EdgeStage):
             for chosen in choices:
                 np.copyto(costs, strength, where=chosen)
         write_table(self.store.file(unit), costs=costs)
+        return any(np.any(chosen) for rule in rules for chosen in rule)
 
     def finish(self, results: dict[int, Any]) -> None:
+        if not any(results.values()):
+            message = (
+                "node_label_dict changes no edge. A fragment takes the label that covers most of it, 0 included, "
+                "so check that the labels cover whole fragments."
+            )
+            warnings.warn(message, BlocksegWarning, stacklevel=1)
         self.store.update_attrs({"rows": self.described["rows"]})

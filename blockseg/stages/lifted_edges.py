@@ -1,5 +1,6 @@
 """Writes the shards of the lifted edges: from the labels of the nodes, or from a precomputed list."""
 
+import warnings
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, ClassVar
@@ -10,7 +11,7 @@ import numpy as np
 from blockseg import storage
 from blockseg.engine.parameters import JsonParameter, KeyParameter
 from blockseg.engine.products import Folder, Product, identity
-from blockseg.errors import ConfigError, DataError
+from blockseg.errors import BlocksegWarning, ConfigError, DataError
 from blockseg.stages.lifted_configs import LiftedCostsConfig, NeighborhoodConfig
 from blockseg.stages.overlaps import majority_labels
 from blockseg.stages.solving import ProblemStage
@@ -110,6 +111,16 @@ class FindLiftedEdges(_LiftedEdges):
             found.append(nodes[pairs[kept]])
             costs.append(np.where(same[kept], config.intra_label_cost, config.inter_label_cost).astype(np.float32))
         return self.write(unit, np.concatenate(found), np.concatenate(costs))
+
+    def finish(self, results: dict[int, Any]) -> dict[str, Any]:
+        sizes = super().finish(results)
+        if not sizes["edges"]:
+            message = (
+                "The labels give no lifted edge, so the result is that of the plain multicut. Small markers need "
+                "label_ignore_label=0, and those far apart a higher nh_graph_depth."
+            )
+            warnings.warn(message, BlocksegWarning, stacklevel=1)
+        return sizes
 
     def _ids(self, nodes: np.ndarray) -> np.ndarray:
         return self.graph.numbering.gather(self.graph.store, "ids", nodes, np.uint64)

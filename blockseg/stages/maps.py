@@ -124,10 +124,11 @@ class MapStage(MaskedStage):
         kind = raw.dtype.kind
         low, high = self.reading.value_range or (0, np.iinfo(raw.dtype).max if kind in "ui" else 1)
         with np.errstate(over="ignore", invalid="ignore"):
-            values = np.subtract(raw, low, dtype=np.float32) if low else raw.astype(np.float32, copy=False)
+            if self.reading.invert:  # before the division, so that it rounds as for the map's upright twin
+                values = np.subtract(high, raw, dtype=np.float32)
+            else:
+                values = np.subtract(raw, low, dtype=np.float32) if low else raw.astype(np.float32, copy=False)
             values = np.divide(values, np.float32(high - low), out=values if values.flags.writeable else None)
-        if self.reading.invert:
-            np.subtract(1, values, out=values)
         if mask is not None:
             values[~mask] = 1
         if kind in "fi" or self.reading.value_range:
@@ -157,6 +158,8 @@ class MapStage(MaskedStage):
             raise DataError(f'{found}, but there are {len(offsets)} offsets. Give one per channel, or set "axes".')
         if offsets and not np.any(offsets, axis=1).all():
             raise ConfigError(f"The offsets {offsets} hold (0, 0, 0), which links no two voxels.")
+        if offsets and len(set(offsets)) < len(offsets):
+            raise ConfigError(f"The offsets {offsets} hold {max(offsets, key=offsets.count)} twice. Check their signs.")
         if count > 1 and not offsets and (begin, end) == (None, None):
             raise DataError(
                 f'{found}. Name the boundary channel with --channel, or "channel_begin" and "channel_end" in '

@@ -12,7 +12,7 @@ from blockseg.stages.method_configs import MwsConfig
 from blockseg.stages.watershed import BlockLabelsStage
 from blockseg.storage.blocks import Block, box_within
 
-_BYTES_PER_VOXEL, _BYTES_PER_VALUE, _BYTES_PER_LONG_EDGE = 40, 12, 20
+_BYTES_PER_VOXEL, _BYTES_PER_VALUE, _BYTES_PER_LONG_EDGE = 40, 12, 56  # in an empty block every long edge repels
 _MAX_VALUES = 2**30
 
 
@@ -70,7 +70,7 @@ class MwsBlocks(BlockLabelsStage):
         if mask is not None and not mask[inner].any():
             return np.zeros(block.shape, np.uint32), 0
         lengths = np.abs(self.offsets).sum(axis=1)
-        channels = np.argsort(lengths > 1, kind="stable").tolist()
+        channels = np.lexsort((*np.abs(self.offsets).T, lengths)).tolist()  # so that ties fall alike in any order
         values = np.stack([self.read_channel(box, channel, mask) for channel in channels])
         heights = values[: np.count_nonzero(lengths == 1)].mean(axis=0)[inner]
         random = np.random.default_rng(block.id)

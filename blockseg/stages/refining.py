@@ -1,5 +1,6 @@
 """Variants of the watershed, and the agglomeration that may follow it."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -11,7 +12,7 @@ import numpy as np
 from blockseg.engine.config import Config
 from blockseg.engine.config_files import config_path
 from blockseg.engine.stage import Stage
-from blockseg.errors import ConfigError
+from blockseg.errors import BlocksegWarning, ConfigError
 from blockseg.stages.configs import WatershedConfig
 from blockseg.stages.extraction import FACES
 from blockseg.stages.maps import MapReading, inverts
@@ -48,6 +49,16 @@ class TwoPassWatershed(Watershed):
         begin, end = self.config.channel_begin, self.config.channel_end
         return replace(shared, channels=(shared.channels[0] if begin is None else begin, end or shared.channels[1]))
 
+    def check(self) -> None:
+        super().check()
+        used = self.config.settings()
+        if unused := [key for key, value in self.load(WatershedConfig).settings().items() if used.get(key) != value]:
+            message = (
+                f"{', '.join(unused)} in {config_path(self.config_dir, WatershedConfig.file)} has no effect on the "
+                f"two-pass watershed. Set it in {TwoPassConfig.file}.config."
+            )
+            warnings.warn(message, BlocksegWarning, stacklevel=1)
+
 
 class Agglomerate(TwoPassWatershed):
     """Merges the fragments that each block owns. It reads the map as the watershed did, whose config is `config`."""
@@ -57,7 +68,6 @@ class Agglomerate(TwoPassWatershed):
     kernels = ("regions", "grouping", "basins")  # type: ignore[assignment]
 
     two_pass = luigi.BoolParameter(default=False)
-    within_slices = luigi.BoolParameter(default=False)
 
     @property
     def config(self) -> Any:
@@ -102,7 +112,8 @@ class Agglomerate(TwoPassWatershed):
         from blockseg.kernels import basins, clustering, regions
 
         config, own = self.load(AgglomerateConfig), labels * (labels <= count)
-        contacts = regions.contacts(own, FACES[self.within_slices :], box_within(block.box, block.box))
+        faces = FACES[1:] if self.recipe["apply_ws_2d"] else FACES  # 2-D fragments stay so, which the costs rely on
+        contacts = regions.contacts(own, faces, box_within(block.box, block.box))
         boundaries = self.read_boundaries(block.box, self.config.agglomerate_channels, self.inside(block.box))
         edges, (means, *_, sizes) = contacts.edges - 1, contacts.boundary_statistics(boundaries).T
         if config.use_mala_agglomeration:

@@ -11,7 +11,7 @@ from blockseg.engine.config import CONFIG_FILES
 from blockseg.engine.config_files import config_path
 from blockseg.engine.products import Folder, Product
 from blockseg.errors import ConfigError
-from blockseg.kernels.costs import probabilities_to_costs
+from blockseg.kernels.costs import is_sampled, probabilities_to_costs
 from blockseg.stages.configs import WatershedConfig
 from blockseg.stages.method_configs import SliceAgglomerationConfig, StitchingConfig, TwoPassConfig
 from blockseg.stages.refining import inverts_like
@@ -73,7 +73,7 @@ class StitchingCosts(_Stitching):
     def process(self, unit: int) -> None:
         edges, features = self.problem.graph[unit]["edges"].astype(np.int64), self.problem.features[unit]["features"]
         crossing = edges[:, 0] < self.graph.numbering.span(unit).start
-        weights = features[:, -1] / self.described["largest_count"]
+        weights = is_sampled(features[:, -1]) * features[:, -1] / self.described["largest_count"]
         costs = self.costs(edges, features[:, 0].astype(np.float64), crossing, weights)
         write_table(self.problem.costs.file(unit), costs=costs.astype(np.float32))
 

@@ -134,6 +134,12 @@ def check_place(location: Location) -> None:
                 raise DataError(f"{location} is a group or folder that holds {name!r}. Choose another key.")
 
 
+def mark_container(path: str) -> None:
+    """Give a folder that is named as N5 or Zarr the root metadata without which other libraries do not open it."""
+    if kind := format_of(Location(path)):
+        _require_group(Location(path), kind)
+
+
 def _require_group(location: Location, kind: str) -> None:
     if location.key:
         _require_group(location.parent, kind)

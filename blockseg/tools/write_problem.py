@@ -85,6 +85,9 @@ def write_problem(
         folder.seal(fingerprint, fingerprint)
     if lifted:
         _write_lifted(lifted_folder, problem, dense[lifted[0]], lifted[1])
+    elif lifted_folder.mark():  # they would pass for this problem's
+        lifted_folder.empty(with_folders=False)
+        (lifted_folder.store.path / "attributes.json").unlink()
 
 
 def _checked_lifted(edges: ArrayLike | None, costs: ArrayLike | None, n_nodes: int) -> tuple[np.ndarray, ...]:

@@ -27,7 +27,7 @@ class WatershedWorkflow(BlockLabelsWorkflow):
         masked, first = volumes | self.pair("mask"), TwoPassWatershed if self.two_pass else Watershed
         yield first, masked
         if self.agglomeration:
-            yield Agglomerate, masked | {"two_pass": self.two_pass, "within_slices": self.slice_agglomeration}
+            yield Agglomerate, masked | self.given("two_pass")
         yield WriteFragments, volumes | {"step": (Agglomerate if self.agglomeration else first).name}
         if self.slice_agglomeration:
             jobs = {"max_jobs": min(self.max_jobs, self.max_jobs_slice_agglomeration)}

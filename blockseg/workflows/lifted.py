@@ -1,5 +1,6 @@
 """The lifted multicut, in which edges between fragments that do not touch carry what is known about the objects."""
 
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,7 +9,7 @@ import luigi
 from blockseg import storage
 from blockseg.engine.parameters import JsonParameter, KeyParameter, PathParameter
 from blockseg.engine.workflow import Step, Workflow
-from blockseg.errors import ConfigError
+from blockseg.errors import BlocksegWarning, ConfigError
 from blockseg.stages.lifted_edges import AddressLiftedEdges, CollectLiftedEdges, FindLiftedEdges
 from blockseg.stages.lifted_solving import ReduceLiftedProblem, SolveLiftedGlobal, SolveLiftedSubproblems
 from blockseg.stages.write import WriteAssignments, WriteSegmentation
@@ -19,6 +20,7 @@ from blockseg.workflows.multicut import SegmentationWorkflow
 from blockseg.workflows.overlaps import OverlapWorkflow
 from blockseg.workflows.problem import ProblemWorkflow
 
+_RULES = ("nh_graph_depth", "node_ignore_label", "mode", "label_overlap_threshold")
 _HIERARCHY = Hierarchy(SolveLiftedSubproblems, ReduceLiftedProblem, SolveLiftedGlobal)
 
 
@@ -81,10 +83,20 @@ class LiftedMulticutSegmentationWorkflow(SegmentationWorkflow):
         if self.lifted_labels_path:
             yield from self._finding(problem)
         else:
+            self._warn_of_precomputed()
             yield from _precomputed(self.problem_path, self.lifted_prefix)
         jobs = {"max_jobs": self.max_jobs_multicut or self.max_jobs}
         yield from _HIERARCHY.steps(problem | jobs, self.n_scales)
         yield WriteAssignments, problem | jobs | assignment
+
+    def _warn_of_precomputed(self) -> None:
+        if not self.skip_ws:
+            message = "Precomputed lifted edges name fragment ids, which a new watershed changes. Set skip_ws=True."
+            warnings.warn(message, BlocksegWarning, stacklevel=1)
+        defaults = dict(self.get_params())
+        for name in (*_RULES, "label_ignore_label"):
+            if getattr(self, name) != defaults[name]._default:
+                warnings.warn(f"{name} has no effect on precomputed lifted edges.", BlocksegWarning, stacklevel=1)
 
     def _finding(self, problem: dict[str, Any]) -> Iterator[Step]:
         tables = {"labels_key": f"s0/labels_{problem['variant']}"}
@@ -92,8 +104,7 @@ class LiftedMulticutSegmentationWorkflow(SegmentationWorkflow):
         if self.clear_labels_path:
             tables["regions_key"] = f"s0/regions_{problem['variant']}"
             yield self._overlaps("clear_labels", tables["regions_key"], None)
-        rules = self.given("nh_graph_depth", "node_ignore_label", "mode", "label_overlap_threshold")
-        yield FindLiftedEdges, problem | tables | rules
+        yield FindLiftedEdges, problem | tables | self.given(*_RULES)
 
     def _overlaps(self, volume: str, table_key: str, ignore_label: Any) -> Step:
         volumes = self.pair("ws", to="input") | self.pair(volume, to="labels") | self.pair("mask")

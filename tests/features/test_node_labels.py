@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import blockseg
-from blockseg.errors import ConfigError, DataError
+from blockseg.errors import BlocksegWarning, ConfigError, DataError
 from tests.features.cells import SHAPE, edge_table, voronoi
 
 FRAGMENTS = voronoi(60) * np.uint64(2**40)
@@ -41,6 +41,13 @@ def test_each_mode_sets_its_edges(project):
     for modes, rule in rules.items():
         expected = {(u, v): rule(label[u], label[v], cost) for (u, v), cost in plain.items()}
         assert costs(project, **dict.fromkeys(modes, "labels")) == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:.*looks inverted")
+def test_labels_that_change_nothing_are_pointed_out(project):
+    project.put("labels", np.pad(np.ones((1, 1, 1), np.uint8), [(0, side - 1) for side in SHAPE]))
+    with pytest.warns(BlocksegWarning, match="changes no edge"):
+        costs(project, isolate="labels")
 
 
 def test_labels_repel_also_where_every_cost_attracts(project):

@@ -3,7 +3,7 @@ import pytest
 from skimage.measure import label
 
 import blockseg
-from blockseg.errors import ConfigError
+from blockseg.errors import BlocksegWarning, ConfigError
 from tests.methods.cells import boundaries_of, cells
 from tests.support import same_partition
 
@@ -51,3 +51,19 @@ def test_a_threshold_in_grey_values_is_refused_before_any_job(project):
     with pytest.raises(ConfigError, match="from 0 to 1"):
         cluster(project, boundaries_of(FRAGMENTS), threshold=128)
     assert not project.submitted_jobs()
+
+
+def test_beta_is_said_to_have_no_effect(project):
+    project.configure("probs_to_costs", beta=0.3)
+    with pytest.warns(BlocksegWarning, match="uses no costs, so beta in"):
+        cluster(project, boundaries_of(FRAGMENTS), threshold=0.5)
+
+
+@pytest.mark.parametrize("arguments", [{}, {"kind": blockseg.AgglomerativeClusteringWorkflow, "threshold": 0.9}])
+def test_nothing_merges_across_an_edge_that_no_offset_spans(project, arguments):
+    halves = np.indices((4, 8, 8))[0] * 2 + (np.arange(8) > 3) + 1
+    project.put("fragments", halves.astype("uint64"))
+    project.put("boundaries", np.zeros((2, 4, 8, 8), "float32"))
+    project.configure("global", offsets=[[0, -1, 0], [0, 0, -1]])
+    project.configure("probs_to_costs", **{} if arguments else {"beta": 0.2, "weight_edges": False})
+    assert same_partition(project.segment(skip_ws=True, **arguments), np.indices((4, 8, 8))[0])

@@ -86,7 +86,9 @@ def test_small_overlaps_and_other_regions_get_no_lifted_edges(project):
 
 def test_precomputed_edges_name_fragments(project):
     problem, arguments = Project(project.root), {"lifted_labels_path": "", "lifted_labels_key": "", "n_scales": 1}
+    arguments["label_ignore_label"] = None
     problem.data = project.problem
+    project.segment(skip_ws=True)  # z5py can then add to the problem
     problem.put("s0/lifted_costs_nuclei", np.array([-3, -4], "float32"))
     problem.put("s0/lifted_nh_nuclei", np.array([[1, 32], [32, 1]], "uint64"))
     assert same_partition(segment(project, **arguments), TWO_CELLS)
@@ -94,6 +96,20 @@ def test_precomputed_edges_name_fragments(project):
     problem.put("s0/lifted_nh_nuclei", np.array([[1, 32], [99, 1]], "uint64"))
     with pytest.raises(BlocksegError, match=r"Row 1 .*\[99, 1\], names a fragment"):
         segment(project, **arguments)
+
+
+def test_what_has_no_effect_is_pointed_out(project):
+    with pytest.warns(BlocksegWarning, match="no lifted edge.*label_ignore_label=0"):
+        segment(project, label_ignore_label=None, label_overlap_threshold=0.9)
+    precomputed = {
+        "kind": blockseg.LiftedMulticutSegmentationWorkflow,
+        "lifted_labels_path": "",
+        "lifted_labels_key": "",
+    }
+    with pytest.warns(BlocksegWarning, match="Set skip_ws"):
+        project.workflow(**precomputed).requires()
+    with pytest.warns(BlocksegWarning, match="mode has no effect"):
+        project.workflow(**precomputed, skip_ws=True, mode="same").requires()
 
 
 def solve_given(project, **arguments):
@@ -114,9 +130,16 @@ def test_a_given_problem_is_cut_at_its_weakest_edge(project):
         assert len(solve_given(project, n_scales=0)) == 8
     project.configure("solve_lifted_global", time_limit_solver=60)
     assert same_partition(solve_given(project, n_scales=0), np.arange(8) > 4)
-    blockseg.write_problem(project.problem, **CHAIN | {"block_shape": (1, 1, 4)}, costs=costs)
+    blockseg.write_problem(project.problem, **CHAIN | {"block_shape": (1, 1, 4)}, costs=costs, lifted_prefix="other")
     with pytest.raises(DataError, match="belong to another graph"):
         solve_given(project, n_scales=0)
+
+
+def test_a_problem_written_again_without_lifted_edges_has_none(project):
+    blockseg.write_problem(project.problem, **CHAIN, costs=[1] * 7, lifted_edges=[[7, 0]], lifted_costs=[-2])
+    blockseg.write_problem(project.problem, **CHAIN, costs=[1] * 7)
+    with pytest.raises(DataError, match="lifted_nh"):
+        solve_given(project)
 
 
 @pytest.mark.parametrize("name", SOLVERS)

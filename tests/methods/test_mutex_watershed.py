@@ -29,6 +29,16 @@ def test_stitched_blocks_give_the_cells(project):
     assert same_partition(segment(project), TRUTH)
 
 
+def test_convention_and_order_of_the_channels_do_not_matter(project):
+    tied = np.random.default_rng(0).integers(0, 256, (6, 8, 20, 20), "uint8") // 16 * 17
+    project.put("affinities", tied)
+    project.configure("mws_blocks", size_filter=0)
+    expected = segment(project)
+    project.put("affinities", 255 - tied[::-1])
+    project.configure("global", invert_inputs=True)
+    assert same_partition(segment(project, OFFSETS[::-1]), expected)
+
+
 def test_a_choice_of_channels_is_refused(project):
     project.configure("global", channel_end=3)
     with pytest.raises(BlocksegError, match="uses every channel"):
@@ -59,7 +69,8 @@ def test_without_stitching_segments_end_at_block_faces(project):
         ({"offsets": OFFSETS[:5]}, "6 channel.*5 offsets"),
         ({"offsets": None}, "needs the offsets"),
         ({"offsets": [offset[1:] for offset in OFFSETS]}, "offsets cannot be"),
-        ({"offsets": OFFSETS[1:4] * 2}, "lack one kind"),
+        ({"offsets": OFFSETS[1:4] * 2}, r"hold \(-1, 0, 0\) twice"),
+        ({"offsets": OFFSETS[1:4] + np.negative(OFFSETS[1:4]).tolist()}, "lack one kind"),
         ({"halo": [4, 4]}, "halo must be"),
     ],
 )

@@ -46,10 +46,24 @@ def test_two_pass_fragments_cross_block_faces_and_are_connected(project):
 def test_agglomeration_leaves_fewer_fragments(project):
     plain = fragments(project, "plain").max()
     found = fragments(project, agglomeration=True)
-    assert found.max() < plain / 2
+    assert found.max() < plain
+    assert sum(len(np.unique(plane)) for plane in found) == found.max()
     assert share_joined_across_faces(found) >= share_joined_across_faces(project.get("plain")) > 0
-    project.configure("agglomerate", use_mala_agglomeration=False, threshold=0.5)
-    assert plain / 2 <= fragments(project, agglomeration=True).max() <= plain / 2 + 12  # each block rounds up
+
+
+def test_agglomeration_of_3d_fragments_by_median_or_down_to_a_share(project):
+    project.configure("watershed", apply_dt_2d=False, sigma_seeds=0)
+    plain = fragments(project, "plain").max()
+    assert fragments(project, agglomeration=True).max() < plain
+    project.configure("agglomerate", use_mala_agglomeration=False, threshold=0.75)
+    assert plain * 0.75 <= fragments(project, agglomeration=True).max() < plain  # each block rounds up
+
+
+def test_two_pass_says_that_it_does_not_read_the_plain_config(project):
+    project.configure("watershed", threshold=0.4, size_filter=5)
+    project.configure("two_pass_watershed", size_filter=5)
+    with pytest.warns(BlocksegWarning, match=r"^threshold in .*no effect on the two-pass"):
+        fragments(project, two_pass=True)
 
 
 def test_slice_agglomeration_merges_within_slices_only(project):
