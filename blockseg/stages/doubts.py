@@ -196,7 +196,7 @@ class WriteDoubts(TableStage, ProblemStage):
             for row, *voxel in sorted(found for result in results.values() for found in result):
                 segments, fragments, sizes, margin, score = (column[row] for column in columns)
                 decision = "merge" if segments[0] == segments[1] else "split"
-                cells = row + 1, decision, *voxel, *segments, *fragments, min(sizes), f"{margin:.4g}", f"{score:.4g}"
+                cells = row + 1, decision, *voxel, *segments, *fragments, min(sizes), f"{margin:z.4g}", f"{score:.4g}"
                 file.write(f"{','.join(map(str, cells))}\n".encode())
 
 

@@ -53,12 +53,13 @@ class TruthOverlaps(BlockOverlaps):
         return np.intersect1d(self.block_ids, self.grid.ids(self.grid.overlapping(self.truth_box)))
 
     def read_truth(self, box: Box) -> np.ndarray:
-        """Return the true labels in a box that touches the truth, with 0 beyond it."""
+        """Return the true labels in a box, with 0 beyond the truth."""
         shared = tuple(
             slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(box, self.truth_box, strict=True)
         )
         labels = np.zeros(box_shape(box), np.uint64)
-        labels[box_within(shared, box)] = read_labels(self.truth, box_within(shared, self.truth_box))
+        if all(side.start < side.stop for side in shared):
+            labels[box_within(shared, box)] = read_labels(self.truth, box_within(shared, self.truth_box))
         return labels
 
     def process_block(self, block: Block) -> Any:

@@ -90,7 +90,7 @@ def block_seams(run: FinishedRun, axes: list[dict[str, Any]]) -> Iterator[Flag]:
             'or give the watershed a larger "halo" in watershed.config.'
         )
     elif run.last(SolveGlobal):
-        change = "Give MwsWorkflow a larger halo, such as halo=[4, 16, 16], so that blocks agree where they meet."
+        change = 'Enlarge "block_shape" in global.config (--block-shape), or the `halo` of MwsWorkflow.'
     else:
         change = "Set stitch_via_mc=True, so that the blocks are joined."
     shares = "; ".join(

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from PIL import Image
 
 from blockseg import storage
@@ -41,17 +42,26 @@ class CutOut:
         return list(range((side.start // step + 1) * step, side.stop, step))
 
 
+def extent(grid: Grid, blocks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the first voxel of the box around these blocks, and the one beyond its last."""
+    indices = np.array(np.unravel_index(blocks, grid.counts))
+    return indices.min(axis=1) * grid.block_shape, np.minimum((indices.max(axis=1) + 1) * grid.block_shape, grid.shape)
+
+
+def box_around(voxel: ArrayLike, shape: Sequence[int], low: np.ndarray, high: np.ndarray) -> Box:
+    """Return a box of at most this shape between `low` and `high`, with the voxel as near its middle as may be."""
+    sides = np.minimum(shape, high - low)
+    starts = np.clip(np.subtract(voxel, sides // 2), low, high - sides)
+    return tuple(map(slice, starts.tolist(), (starts + sides).tolist()))
+
+
 def central_box(grid: Grid, blocks: np.ndarray) -> Box:
     """Return a box around the corner of these blocks that is nearest to their middle."""
     indices = np.column_stack(np.unravel_index(blocks[:: -(-len(blocks) // _MOST_BLOCKS)], grid.counts))
     middle = indices[np.square(indices - indices.mean(axis=0) - 0.5).sum(axis=1).argmin()]
-    low = indices.min(axis=0) * grid.block_shape
-    high = np.minimum((indices.max(axis=0) + 1) * grid.block_shape, grid.shape)
+    low, high = extent(grid, blocks)
     corner = middle * grid.block_shape
-    corner = np.where(corner > low, corner, (low + high) // 2)
-    shape = np.minimum(_SHAPE, high - low)
-    starts = np.clip(corner - shape // 2, low, high - shape)
-    return tuple(map(slice, starts.tolist(), (starts + shape).tolist()))
+    return box_around(np.where(corner > low, corner, (low + high) // 2), _SHAPE, low, high)
 
 
 def locate(run: FinishedRun, stage: MapStage) -> CutOut:
@@ -69,8 +79,8 @@ def _with_tissue(box: Box, graph: ShardedGraph) -> Box:
     centres = np.concatenate([graph.store[block]["centres"] for block in blocks]).astype(np.int64)
     beyond = np.maximum(np.maximum(starts - centres, centres + 1 - starts - shape), 0)
     nearest = beyond.sum(axis=1).argmin()
-    starts = np.where(beyond[nearest], np.clip(centres[nearest] - shape // 2, 0, graph.grid.shape - shape), starts)
-    return tuple(map(slice, starts.tolist(), (starts + shape).tolist()))
+    middle = np.where(beyond[nearest], centres[nearest], starts + shape // 2)
+    return box_around(middle, _SHAPE, *extent(graph.grid, graph.blocks))
 
 
 def read_boundaries(run: FinishedRun, stage: MapStage, box: Box) -> np.ndarray:

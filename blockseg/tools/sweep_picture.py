@@ -13,7 +13,7 @@ from blockseg.storage.labels import read_labels
 from blockseg.storage.problem import Problem, Solution
 from blockseg.tools.colours import PALETTE, colour_numbers
 from blockseg.tools.follow_up import FollowUp
-from blockseg.tools.report_slices import read_boundaries
+from blockseg.tools.report_slices import box_around, extent, read_boundaries
 
 _SIDE, _PER_ROW, _MARGIN, _TITLE_HEIGHT = 512, 4, 8, 30
 _LEAST_WIDTH = 240  # of a panel with its title
@@ -46,11 +46,7 @@ def _cut_out(work: FollowUp, truth: TruthOverlaps | None) -> Box:
     else:
         centres = graph.store[graph.blocks[graph.edge_counts.argmax()]]["centres"]
         middle = np.median(centres, axis=0).astype(int).tolist()
-    starts = [max(min(at - _SIDE // 2, size - _SIDE), 0) for at, size in zip(middle, graph.grid.shape, strict=True)]
-    plane = (
-        slice(start, min(start + _SIDE, size)) for start, size in zip(starts[1:], graph.grid.shape[1:], strict=True)
-    )
-    return (slice(middle[0], middle[0] + 1), *plane)
+    return box_around(middle, (1, _SIDE, _SIDE), *extent(graph.grid, graph.blocks))
 
 
 def _zoomed(plane: np.ndarray, zoom: int) -> np.ndarray:

@@ -80,6 +80,15 @@ def test_a_truth_for_a_small_region_scores_that_region(finished, cut_out):
     assert trial.largest_share == np.unique(segments, return_counts=True)[1].max() / segments.size
 
 
+def test_the_picture_keeps_to_the_region(project):
+    boundaries = np.tile(with_tissue(project).get("boundaries")[:4], (1, 1, 4))
+    boundaries[..., 128:] = np.nan
+    project.put("boundaries", boundaries)
+    project.configure("global", roi_begin=[0, 0, 0], roi_end=[4, 64, 32])
+    project.segment(n_scales=0)
+    assert Image.open(sweep(project.tmp, [0.4], progress=False).picture).size == (8 + 2 * (256 + 8), 30 + 512 + 8)
+
+
 def test_a_value_gives_what_a_run_with_it_writes(project):
     project.put("apart", (with_tissue(project).get("truth") == project.get("truth")[12, 32, 32]).astype("uint8"))
     project.configure("probs_to_costs", weighting_exponent=0.5)
