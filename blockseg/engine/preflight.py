@@ -51,7 +51,7 @@ def check_stages(stages: Sequence[Stage], *, guess_disk: bool = True) -> None:
                     f"{product.location} is both an output and an input, or two outputs. Give each its own name."
                 )
             _check_not_nested(product, read, made)
-            for other in read.values():
+            for other in read.values() if isinstance(product, Dataset) else ():
                 storage.check_not_a_slice(product.location, other)
             made.append(product)
             if found_alone := only_volumes.get(_canonical(Location(product.location.path))):

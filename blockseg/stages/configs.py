@@ -51,7 +51,7 @@ class WriteConfig(Config, file="write"):
     """Writing label volumes."""
 
     chunks: Shape | None = Field(None, description="Chunks of new volumes. Automatic: half of each even block side.")
-    allow_empty_assignments: bool = Field(False, description="For `Write`: ids that the table lacks keep their value.")
+    allow_empty_assignments: bool = Field(False, description="Ids that a table or a solution lacks keep their value.")
 
 
 class SubGraphsConfig(Config, file="initial_sub_graphs"):
