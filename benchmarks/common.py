@@ -145,3 +145,14 @@ def split_and_merge(segments, truth):
     """Return the variation of information in bits, over the voxels that have a true label."""
     labelled = truth > 0
     return tuple(map(float, variation_of_information(truth[labelled], segments[labelled])))
+
+
+def seam_ratio(segments, block_shape):
+    """Return how much more often neighbouring voxels differ across block faces than across the planes around them."""
+    on_faces, around = [], []
+    for axis, side in enumerate(block_shape):
+        planes = np.moveaxis(segments, axis, 0)
+        for face in range(side, len(planes) - 8, side):
+            on_faces.append(np.mean(planes[face] != planes[face - 1]))
+            around += [np.mean(planes[at] != planes[at - 1]) for at in range(face - 8, face + 9) if at != face]
+    return np.mean(on_faces) / np.mean(around)

@@ -13,6 +13,7 @@ from common import (
     read,
     run_workflow,
     scratch,
+    seam_ratio,
     segmentation_arguments,
     split_and_merge,
     write,
@@ -50,7 +51,8 @@ def accuracy(folder):
 
     def score(title, labels):
         split, merge = split_and_merge(labels, truth)
-        print(f"{title:44}{split:.3f} + {merge:.3f} = {split + merge:.3f}", flush=True)
+        seams = seam_ratio(labels, SLAB_BLOCKS)
+        print(f"{title:44}{split:.3f} + {merge:.3f} = {split + merge:.3f}, cuts on faces {seams:.2f}x", flush=True)
         return split, merge
 
     def run(title, kind, arguments, shared=None, **more):
@@ -69,6 +71,7 @@ def accuracy(folder):
     mutex = (blockseg.MwsWorkflow, volumes | {"offsets": offsets}, {"invert_inputs": True})
     run("  in blocks, not stitched", *mutex, stitch_via_mc=False)
     stitched = run("  in blocks, stitched", *mutex)
+    run("  with a halo of 8, 16, 16", *mutex, halo=(8, 16, 16))
 
     places = segmentation_arguments(folder, SLAB, "boundaries")
     markers, sizes = markers_of(truth), np.bincount(truth.reshape(-1).astype(np.int64))

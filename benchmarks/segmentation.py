@@ -3,7 +3,6 @@
 import os
 import sys
 
-import numpy as np
 from common import (
     data,
     job_megabytes,
@@ -11,6 +10,7 @@ from common import (
     read,
     run_workflow,
     scratch,
+    seam_ratio,
     segmentation_arguments,
     split_and_merge,
     write,
@@ -74,17 +74,6 @@ def scaling():
     print(
         f"10 times the voxels: {times[1] / times[0]:.1f} times the time, {memory[1] / memory[0]:.2f} times the memory"
     )
-
-
-def seam_ratio(segments, block_shape):
-    """Return how much more often neighbouring voxels differ across block faces than across the planes around them."""
-    on_faces, around = [], []
-    for axis, side in enumerate(block_shape):
-        planes = np.moveaxis(segments, axis, 0)
-        for face in range(side, len(planes) - 8, side):
-            on_faces.append(np.mean(planes[face] != planes[face - 1]))
-            around += [np.mean(planes[at] != planes[at - 1]) for at in range(face - 8, face + 9) if at != face]
-    return np.mean(on_faces) / np.mean(around)
 
 
 def accuracy():
