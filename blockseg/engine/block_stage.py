@@ -49,6 +49,11 @@ class BlockStage(Stage):
     def source(self) -> Volume:
         return storage.open_volume(self.location("input"))
 
+    def open_as_declared(self) -> Volume:
+        """Open the input with the axes and voxel size that global.config declares for the map."""
+        config = self.global_config
+        return storage.open_volume(self.location("input"), axes=config.axes, voxel_size=config.voxel_size)
+
     @cached_property
     def template(self) -> Volume:
         """A volume with the input's shape and voxel size, also while an earlier stage has yet to make the input."""

@@ -43,8 +43,7 @@ class Convert(VolumeStage):
 
     @cached_property
     def source(self) -> Volume:
-        config = self.global_config
-        return storage.open_volume(self.location("input"), axes=config.axes, voxel_size=config.voxel_size)
+        return self.open_as_declared()
 
     @cached_property
     def channels(self) -> range:

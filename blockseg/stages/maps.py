@@ -77,8 +77,7 @@ class MapStage(MaskedStage):
 
     @cached_property
     def source(self) -> Volume:
-        config = self.global_config
-        return storage.open_volume(self.location("input"), axes=config.axes, voxel_size=config.voxel_size)
+        return self.open_as_declared()
 
     @cached_property
     def reading(self) -> MapReading:

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from blockseg import storage
 from blockseg.engine.block_stage import VolumeStage
 from blockseg.engine.config_files import config_path
 from blockseg.engine.parameters import KeyParameter, PathParameter
@@ -168,8 +167,7 @@ class WriteFragments(VolumeStage):
 
     @cached_property
     def source(self) -> Volume:
-        config = self.global_config
-        return storage.open_volume(self.location("input"), axes=config.axes, voxel_size=config.voxel_size)
+        return self.open_as_declared()
 
     def settings(self) -> dict[str, Any]:
         geometry = self.template.geometry  # the output carries it, and an input's identity leaves out attributes
