@@ -17,7 +17,7 @@ _INTERNAL = ("workflow", "log_suffix")  # how a workflow speaks to its stages
 
 def surface():
     """Each line is one promise. A requirement is a line too, so that a new one shows up as a change."""
-    return {*_names(), *_config_keys(), *_flags()}
+    return {*_names(), *_flags(), *_config_keys()}  # configs are known once the others have loaded their modules
 
 
 def _names():
