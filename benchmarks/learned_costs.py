@@ -51,7 +51,7 @@ def score(title, folder, path, key, configs, **arguments):
         blockseg.MulticutSegmentationWorkflow, folder, configs, **segmentation_arguments(folder, path, key), **arguments
     )
     split, merge = split_and_merge(read(folder / "out.n5", "segments"), read(path, "groundtruth"))
-    print(f"{title}: {split:.2f} + {merge:.2f} = {split + merge:.2f}", flush=True)
+    print(f"{title}: {split:.3f} + {merge:.3f} = {split + merge:.3f}", flush=True)
     return split + merge
 
 

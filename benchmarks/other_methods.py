@@ -117,7 +117,8 @@ def timed_case(case, folder):
         return "watershed", "WatershedWorkflow", lambda run: volumes(run) | {"agglomeration": True}, configs
     if case == "slices":
         configs["watershed"] = {"apply_dt_2d": True, "apply_ws_2d": True}
-        return "watershed", "WatershedWorkflow", lambda run: volumes(run) | {"slice_agglomeration": True}, configs
+        options = {"slice_agglomeration": True, "max_jobs_slice_agglomeration": 2}
+        return "watershed", "WatershedWorkflow", lambda run: volumes(run) | options, configs
     name, more = "AgglomerativeClusteringWorkflow", {"threshold": 0.5}
     if case == "lifted":
         boundaries = read(LARGE, "boundaries")

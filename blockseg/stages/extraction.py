@@ -54,6 +54,7 @@ class ExtractGraph(MaskedStage):
     config_classes: ClassVar[Sequence[Any]] = (SubGraphsConfig,)
     kernels = ("regions",)
     bytes_per_voxel = 24
+    faces: ClassVar[list[Offset]] = FACES  # across which fragments touch
 
     output_path = PathParameter()
     output_key = KeyParameter()
@@ -87,7 +88,7 @@ class ExtractGraph(MaskedStage):
 
     def offsets(self) -> list[Offset]:
         """Return the offsets of all voxel pairs that are looked at."""
-        return FACES
+        return self.faces
 
     def describe(self, contacts: "Contacts", view: View) -> dict[str, np.ndarray]:
         """Return the columns of the block's edges."""
@@ -109,7 +110,7 @@ class ExtractGraph(MaskedStage):
         corners = np.array([(side.start, side.stop) for side in core]).T.copy()
         moments = regions.moments(ranks, len(ids), *corners)[1:]
         moments[:, 1:] += moments[:, :1] * [side.start for side in box]
-        columns = self.describe(regions.contacts(ranks, FACES, core), View(block, box, ranks, mask))
+        columns = self.describe(regions.contacts(ranks, self.faces, core), View(block, box, ranks, mask))
         write_table(self.store.file(block.id), ids=ids, moments=moments, edges=columns.pop("edges") - 1, **columns)
         is_flat = not any(lower[lower == upper].any() for lower, upper in itertools.pairwise(ranks))
         return [is_flat, *sketch_ids(ids, block.id, IDS_PER_SAMPLE)]
@@ -151,7 +152,7 @@ class ExtractFeatures(MapStage, ExtractGraph):
         return self.reading.invert or not self.load(CostsConfig).invert_inputs
 
     def offsets(self) -> list[Offset]:
-        return [*FACES, *map(backwards, self.reading.offsets or [])]
+        return [*self.faces, *map(backwards, self.reading.offsets or [])]
 
     @property
     def bank(self) -> FilterBank:
@@ -202,7 +203,8 @@ class ExtractFeatures(MapStage, ExtractGraph):
     def describe(self, contacts: "Contacts", view: View) -> dict[str, np.ndarray]:
         from blockseg.kernels.affinities import affinity_statistics
 
-        z_faces = np.add.reduceat(contacts.kinds == 0, contacts.starts[:-1], dtype=np.uint32)
+        along_z = np.array([face[0] != 0 for face in self.faces])
+        z_faces = np.add.reduceat(along_z[contacts.kinds], contacts.starts[:-1], dtype=np.uint32)
         columns = super().describe(contacts, view) | {"z_faces": z_faces}
         if self.reading.offsets:
             channels = (

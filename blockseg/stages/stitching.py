@@ -13,6 +13,7 @@ from blockseg.engine.products import Folder, Product
 from blockseg.errors import ConfigError
 from blockseg.kernels.costs import is_sampled, probabilities_to_costs
 from blockseg.stages.configs import WatershedConfig
+from blockseg.stages.extraction import FACES, ExtractFeatures
 from blockseg.stages.method_configs import SliceAgglomerationConfig, StitchingConfig, TwoPassConfig
 from blockseg.stages.refining import inverts_like
 from blockseg.stages.solving import ProblemStage, SolveGlobal
@@ -22,8 +23,6 @@ from blockseg.storage import Location
 from blockseg.storage.graph import ShardedGraph
 from blockseg.storage.store import Store
 from blockseg.storage.tables import write_table
-
-_APART = -1e-6  # repels, but is too weak to keep a block from settling what it holds
 
 
 class _Stitching(ProblemStage):
@@ -74,20 +73,24 @@ class StitchingCosts(_Stitching):
         edges, features = self.problem.graph[unit]["edges"].astype(np.int64), self.problem.features[unit]["features"]
         crossing = edges[:, 0] < self.graph.numbering.span(unit).start
         weights = is_sampled(features[:, -1]) * features[:, -1] / self.described["largest_count"]
-        costs = self.costs(edges, features[:, 0].astype(np.float64), crossing, weights)
+        costs = self.log_odds(features[:, 0].astype(np.float64), crossing) * weights
         write_table(self.problem.costs.file(unit), costs=costs.astype(np.float32))
 
-    def costs(self, edges: np.ndarray, boundaries: np.ndarray, crossing: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    def log_odds(self, boundaries: np.ndarray, crossing: np.ndarray) -> np.ndarray:
         config = self.load(StitchingConfig)
-        return _biased(boundaries, crossing, config.beta1, config.beta2) * weights
+        return _biased(boundaries, crossing, config.beta1, config.beta2)
 
     def finish(self, results: dict[int, Any]) -> None:
         self.problem.costs.update_attrs({"rows": self.described["rows"]})
 
 
-class SliceCosts(StitchingCosts):
-    """Costs by which only fragments of the same slice can merge."""
+class ExtractWithinSlices(ExtractFeatures):
+    """Leaves out the edges between slices, so that only fragments of one slice can merge."""
 
+    faces = FACES[1:]
+
+
+class SliceCosts(StitchingCosts):
     two_pass = luigi.BoolParameter(default=False)
 
     def inverts(self) -> bool:
@@ -104,13 +107,11 @@ class SliceCosts(StitchingCosts):
                 f'Set "apply_ws_2d": true in {config_path(self.config_dir, watershed.config.file)}.'
             )
 
-    def costs(self, edges: np.ndarray, boundaries: np.ndarray, crossing: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    def log_odds(self, boundaries: np.ndarray, crossing: np.ndarray) -> np.ndarray:
         config = self.load(SliceAgglomerationConfig)
         if self.inverts() and not self.described["inverted"]:
             boundaries = 1 - boundaries
-        centres = self.graph.numbering.gather(self.problem.graph, "centres", edges.reshape(-1), (np.float32, 3))
-        in_slice = np.equal(*centres[:, 0].reshape(-1, 2).T)
-        return np.where(in_slice, _biased(boundaries, crossing, config.beta_stitch, config.beta) * weights, _APART)
+        return _biased(boundaries, crossing, config.beta_stitch, config.beta)
 
 
 def _biased(boundaries: np.ndarray, crossing: np.ndarray, between: float, within: float) -> np.ndarray:

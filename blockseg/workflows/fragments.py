@@ -7,9 +7,14 @@ import luigi
 from blockseg.engine.workflow import Step
 from blockseg.stages.method_configs import SliceAgglomerationConfig
 from blockseg.stages.refining import Agglomerate, TwoPassWatershed
-from blockseg.stages.stitching import SliceCosts
+from blockseg.stages.stitching import ExtractWithinSlices, SliceCosts
 from blockseg.stages.watershed import Watershed, WriteFragments
+from blockseg.workflows.problem import ProblemWorkflow
 from blockseg.workflows.stitching import BlockLabelsWorkflow
+
+
+class _ProblemWithinSlices(ProblemWorkflow):
+    extraction = ExtractWithinSlices
 
 
 class WatershedWorkflow(BlockLabelsWorkflow):
@@ -31,5 +36,6 @@ class WatershedWorkflow(BlockLabelsWorkflow):
         yield WriteFragments, volumes | {"step": (Agglomerate if self.agglomeration else first).name}
         if self.slice_agglomeration:
             jobs = {"max_jobs": min(self.max_jobs, self.max_jobs_slice_agglomeration)}
-            for kind, arguments in self.stitching(SliceAgglomerationConfig.file, (SliceCosts, self.given("two_pass"))):
+            costs = (SliceCosts, self.given("two_pass"))
+            for kind, arguments in self.stitching(SliceAgglomerationConfig.file, costs, _ProblemWithinSlices):
                 yield kind, arguments | jobs

@@ -1,7 +1,7 @@
 """From fragments to a multicut problem: graph, features and costs."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import luigi
 
@@ -113,6 +113,7 @@ class ProblemWorkflow(Workflow):
     """Writes graph, features and costs to `problem_path`, in one pass over the voxels."""
 
     parts = (EdgeFeaturesWorkflow, EdgeCostsWorkflow)
+    extraction: ClassVar[type[ExtractFeatures]] = ExtractFeatures
 
     input_path = PathParameter()
     input_key = KeyParameter()
@@ -131,7 +132,7 @@ class ProblemWorkflow(Workflow):
         problem = Problem(self.problem_path)
         volumes = self.pair("input") | self.pair("ws", to="labels") | self.pair("mask")
         merging = at("output", problem.graph) | {"max_jobs": self.max_jobs_merge or self.max_jobs}
-        yield ExtractFeatures, volumes | at("output", problem.graph.sibling("blocks"))
+        yield self.extraction, volumes | at("output", problem.graph.sibling("blocks"))
         yield IndexNodes, merging
         yield MergeFeatures, merging | at("features", problem.features) | self.given("sanity_checks")
         if self.compute_costs:

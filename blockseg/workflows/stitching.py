@@ -34,7 +34,9 @@ class BlockLabelsWorkflow(Workflow):
         path = RunFolder(self.tmp_folder).scratch / f"stitching_{digest(self.location('output'))[:8]}.n5"
         return {f"{prefix}_path": str(path), f"{prefix}_key": "labels"}
 
-    def stitching(self, config_file: str, costs: Step) -> Iterator[Step]:
+    def stitching(
+        self, config_file: str, costs: Step, graph: type[ProblemWorkflow] = ProblemWorkflow
+    ) -> Iterator[Step]:
         """Yield the steps from `unstitched` to the output."""
         container = {"problem_path": self.unstitched("ws")["ws_path"]}
         problem = container | {"variant": config_file}
@@ -44,7 +46,7 @@ class BlockLabelsWorkflow(Workflow):
             initial_sub_graphs={"ignore_label": True},
         )
         volumes = self.pair("input") | self.pair("mask") | self.unstitched("ws")
-        yield ProblemWorkflow, volumes | container | plain | {"compute_costs": False}
+        yield graph, volumes | container | plain | {"compute_costs": False}
         yield costs[0], costs[1] | problem
         yield from Hierarchy(SolveStitchingSubproblems, whole=SolveStitching).steps(problem)
         yield WriteSegmentation, problem | self.unstitched("input") | self.pair("output")

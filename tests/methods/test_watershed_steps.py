@@ -73,6 +73,14 @@ def test_slice_agglomeration_merges_within_slices_only(project):
     assert sum(len(np.unique(plane)) for plane in found) == found.max()
 
 
+def test_slice_agglomeration_of_affinities_ignores_those_between_slices(project):
+    offsets = [[-1, 0, 0], [0, -1, 0], [0, 0, -1], [-2, 0, 0]]
+    project.put("boundaries", np.stack([boundaries_of(TRUTH)] * 4))
+    project.configure("global", offsets=offsets)
+    found = fragments(project, slice_agglomeration=True)
+    assert sum(len(np.unique(plane)) for plane in found) == found.max() < fragments(project, "plain").max()
+
+
 def test_all_steps_together_follow_mask_and_inversion(project):
     mask = np.ones(TRUTH.shape, "uint8")
     mask[:, :30, :30] = 0
