@@ -144,6 +144,52 @@ def flood(passes: np.ndarray, seeded: np.ndarray) -> np.ndarray:
     return labels
 
 
+@helper
+def _link_runs(parents, places, here, there, runs_here, runs_there):  # type: ignore[no-untyped-def]
+    overlaps = 0
+    for x in range(len(here)):
+        before = np.uint64(max(x - 1, 0))
+        places[overlaps] = x
+        overlaps += (here[x] == there[x]) & ((x == 0) | (here[before] != here[x]) | (there[before] != there[x]))
+    for overlap in range(overlaps):
+        first, second = _root(parents, runs_here[places[overlap]]), _root(parents, runs_there[places[overlap]])
+        parents[max(first, second)] = min(first, second)
+
+
+@kernel("Tuple((u4[:, :, ::1], i8))(u4[:, :, ::1])")
+def find_pieces(labels: np.ndarray) -> tuple[np.ndarray, int]:
+    """Label the face-connected pieces of each label from 1, in the order of their first voxels; 0 stays.
+
+    Joining runs along x, not voxels, makes this over twice as fast as bioimage-cpp's `label`.
+    """
+    depth, height, width = labels.shape
+    runs, places = np.empty(labels.shape, np.uint32), np.empty(width + 1, np.uint32)
+    parents, n_runs = np.empty(labels.size + 1, np.uint32), 0  # pages that are never reached cost nothing
+    parents[0] = 0
+    for z in range(depth):
+        for y in range(height):
+            row, run, before, earlier = labels[z, y], runs[z, y], np.uint32(0), n_runs
+            for x in range(width):
+                n_runs += (row[x] != before) & (row[x] != 0)
+                before = row[x]
+                run[x] = n_runs if before else 0
+            for new in range(earlier + 1, n_runs + 1):
+                parents[new] = new
+            if y:
+                _link_runs(parents, places, row, labels[z, y - 1], run, runs[z, y - 1])
+            if z:
+                _link_runs(parents, places, row, labels[z - 1, y], run, runs[z - 1, y])
+    count = 0
+    for node in range(1, n_runs + 1):  # a parent comes before its children, so it already holds its label
+        is_root = parents[node] == node
+        count += is_root
+        parents[node] = count if is_root else parents[parents[node]]
+    flat = runs.reshape(-1)
+    for i in range(len(flat)):
+        flat[i] = parents[flat[i]]
+    return runs, count
+
+
 @kernel("i8[::1](u4[::1], i8)")
 def count_voxels(labels: np.ndarray, count: int) -> np.ndarray:
     lanes = np.zeros((count + 1, 2), np.int32)  # two counters, so that equal neighbours do not wait for each other

@@ -8,7 +8,6 @@ mostly membrane, that no cost could tell from a real boundary, and the result wo
 from typing import NamedTuple
 
 import numpy as np
-from bioimage_cpp.segmentation import label
 
 from blockseg.kernels import basins
 from blockseg.kernels.watershed import Flooded
@@ -24,8 +23,7 @@ class Guests(NamedTuple):
 
 def crop(flooded: Flooded, core: tuple[slice, ...], in_2d: bool) -> tuple[np.ndarray, int, Guests]:
     """Return the core's labels, the number of its own fragments, and its guests."""
-    pieces = label(flooded.labels[core], connectivity=1).astype(np.uint32)
-    count = int(pieces.max())
+    pieces, count = basins.find_pieces(np.ascontiguousarray(flooded.labels[core]))
     begin, end = np.array([(side.start, side.stop) for side in core]).T
     seeds = np.column_stack(np.unravel_index(flooded.seeds, flooded.labels.shape))
     inside = np.all((seeds >= begin) & (seeds < end), axis=1)

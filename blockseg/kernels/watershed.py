@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 from bioimage_cpp.filters import gaussian_smoothing
-from bioimage_cpp.segmentation import label
 
 from blockseg.kernels import basins
 from blockseg.kernels.distance import distance_to_boundary, peaks
@@ -68,8 +67,8 @@ def flood_from_seeds(boundaries: np.ndarray, mask: np.ndarray | None, recipe: Re
 
 def split_after_crop(fragments: np.ndarray, boundaries: np.ndarray, recipe: Recipe) -> tuple[np.ndarray, int]:
     """Give the pieces that cutting off the halo has left their own labels, and fold the slivers into neighbours."""
-    pieces = label(fragments, connectivity=1).astype(np.uint32)
-    seeded = np.zeros(int(pieces.max()) + 1, bool)
+    pieces, count = basins.find_pieces(np.ascontiguousarray(fragments, np.uint32))
+    seeded = np.zeros(count + 1, bool)
     seeded[pieces[boundaries <= recipe.threshold]] = True
     return _join(pieces, np.ascontiguousarray(boundaries), seeded, recipe.size_filter, recipe.apply_ws_2d)
 

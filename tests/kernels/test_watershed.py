@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from bioimage_cpp import segmentation
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
@@ -47,6 +48,14 @@ def test_basins_equal_flooding_from_every_minimum(shape, seed):
     minima = heights == ndimage.minimum_filter(heights, footprint=ndimage.generate_binary_structure(3, 1))
     assert count == minima.sum()
     assert_array_equal(labels, flood_by_heap(heights, labels * minima))
+
+
+@given(shapes, seeds, st.integers(1, 5), st.integers(1, 3))
+def test_pieces_equal_bioimage_cpps_in_number_and_order(shape, seed, n_values, run_length):
+    labels = (noise(shape, seed) * n_values).astype("uint32").repeat(run_length, axis=2) * np.uint32(2**30 - 1)
+    pieces, count = basins.find_pieces(labels)
+    assert_array_equal(pieces, segmentation.label(labels, connectivity=1))
+    assert count == pieces.max()
 
 
 @given(seeds, st.booleans(), st.booleans())
