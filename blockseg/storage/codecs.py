@@ -27,12 +27,15 @@ class Deflate:
 
     def __init__(self, *, gzip: bool) -> None:
         self.wbits = 31 if gzip else 15
+        self._room = isal_zlib.DEF_BUF_SIZE
 
     def encode(self, buffer: Any) -> bytes:
         return isal_zlib.compress(buffer, 1, self.wbits)
 
     def decode(self, buffer: Any) -> bytes:
-        return isal_zlib.decompress(buffer, self.wbits)
+        raw = isal_zlib.decompress(buffer, self.wbits, self._room)
+        self._room = len(raw) + 1  # the next chunk is likely as large, and growing the buffer takes half the time
+        return raw
 
 
 class JavaLz4:
