@@ -11,6 +11,8 @@ from luigi.freezing import recursively_freeze, recursively_unfreeze
 from blockseg.errors import ConfigError
 from blockseg.storage import Location
 
+_POSITIONAL = ("tmp_folder", "max_jobs", "config_dir", "target")
+
 
 class DummyTask(luigi.Task):
     """The dependency of a task that has none."""
@@ -70,9 +72,19 @@ class BlocksegTask(luigi.Task):
     max_jobs = CountParameter()
     config_dir = PathParameter()
     target = luigi.Parameter(default="local")
-    dependency = TaskInstanceParameter(default=DummyTask(), positional=False)
-    overwrite = luigi.BoolParameter(default=False, positional=False)
-    overrides = JsonParameter(default={}, positional=False, description="{config file: {key: value}}; beats the files.")
+    dependency = TaskInstanceParameter(default=DummyTask())
+    overwrite = luigi.BoolParameter(default=False)
+    overrides = JsonParameter(default={}, description="{config file: {key: value}}; beats the files.")
+
+    @classmethod
+    def get_param_values(cls, params: Any, args: Any, kwargs: Any) -> Any:
+        # Luigi orders parameters as they were created, which for two base classes depends on the order of imports.
+        if len(args) > len(_POSITIONAL):
+            raise ConfigError(
+                f"{cls.__name__} takes only {', '.join(_POSITIONAL)} by position. "
+                f"Give {args[len(_POSITIONAL)]!r} and all after it by name, as in input_path=..."
+            )
+        return super().get_param_values(params, args, kwargs)
 
     def common(self) -> dict[str, Any]:
         """Return what a workflow hands on to its stages."""

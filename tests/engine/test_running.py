@@ -293,3 +293,10 @@ def test_a_missing_external_input_is_no_success(toy):
 
     with pytest.raises(blockseg.BlocksegError, match="missing input"):
         run(toy, dependency=Missing())
+
+
+def test_only_the_parameters_whose_order_is_fixed_are_taken_by_position(project):
+    common = [project.common[name] for name in ("tmp_folder", "max_jobs", "config_dir")] + ["local"]
+    assert Double(*common, **project.at(input="in", output="out")) is task(project)
+    with pytest.raises(blockseg.BlocksegError, match=r"Give 'in.n5' and all after it by name"):
+        Double(*common, "in.n5", "in", "out.n5", "out")

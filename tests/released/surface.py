@@ -24,9 +24,8 @@ def _names():
     for name in blockseg.__all__:
         value = getattr(blockseg, name)
         if inspect.isclass(value) and issubclass(value, luigi.Task):
-            parameters = {
-                key: parameter._default is _no_value for key, parameter in value.get_params() if key not in _INTERNAL
-            }
+            by_name = sorted(value.get_params())
+            parameters = {key: each._default is _no_value for key, each in by_name if key not in _INTERNAL}
         elif inspect.isfunction(value):
             parameters = {key: each.default is each.empty for key, each in inspect.signature(value).parameters.items()}
         else:
