@@ -72,9 +72,10 @@ class BlocksegTask(luigi.Task):
     max_jobs = CountParameter()
     config_dir = PathParameter()
     target = luigi.Parameter(default="local")
-    dependency = TaskInstanceParameter(default=DummyTask())
-    overwrite = luigi.BoolParameter(default=False)
-    overrides = JsonParameter(default={}, description="{config file: {key: value}}; beats the files.")
+    # `luigi.util.requires` copies parameters to plain tasks, where only `positional` keeps these out of the way.
+    dependency = TaskInstanceParameter(default=DummyTask(), positional=False)
+    overwrite = luigi.BoolParameter(default=False, positional=False)
+    overrides = JsonParameter(default={}, positional=False, description="{config file: {key: value}}; beats the files.")
 
     @classmethod
     def get_param_values(cls, params: Any, args: Any, kwargs: Any) -> Any:
@@ -84,7 +85,10 @@ class BlocksegTask(luigi.Task):
                 f"{cls.__name__} takes only {', '.join(_POSITIONAL)} by position. "
                 f"Give {args[len(_POSITIONAL)]!r} and all after it by name, as in input_path=..."
             )
-        return super().get_param_values(params, args, kwargs)
+        named = dict(zip(_POSITIONAL, args, strict=False))
+        if twice := named.keys() & kwargs.keys():
+            raise ConfigError(f"{cls.__name__} got {min(twice)} both by position and by name. Give it once.")
+        return super().get_param_values(params, (), named | kwargs)
 
     def common(self) -> dict[str, Any]:
         """Return what a workflow hands on to its stages."""

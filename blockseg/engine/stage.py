@@ -65,8 +65,8 @@ class Stage(BlocksegTask):
     kernels: ClassVar[Sequence[str]] = ()  # modules of `blockseg.kernels` to compile before the first job
     not_in_fingerprint: ClassVar[Sequence[str]] = ()
 
-    workflow = TaskInstanceParameter(default=None, significant=False)
-    log_suffix = KeyParameter(default="", description="Tells apart several uses in one run folder.")
+    workflow = TaskInstanceParameter(default=None, significant=False, positional=False)
+    log_suffix = KeyParameter(default="", positional=False, description="Tells apart several uses in one run folder.")
 
     @property
     def job(self) -> Job:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import h5py
 import luigi
+import luigi.util
 import numpy as np
 import pytest
 import z5py
@@ -300,3 +301,24 @@ def test_only_the_parameters_whose_order_is_fixed_are_taken_by_position(project)
     assert Double(*common, **project.at(input="in", output="out")) is task(project)
     with pytest.raises(blockseg.BlocksegError, match=r"Give 'in.n5' and all after it by name"):
         Double(*common, "in.n5", "in", "out.n5", "out")
+    with pytest.raises(blockseg.BlocksegError, match="max_jobs both by position and by name"):
+        Double(*common, max_jobs=3, **project.at(input="in", output="out"))
+
+
+@pytest.mark.parametrize("redeclared", ["tmp_folder", "max_jobs", "config_dir", "target"])
+def test_a_subclass_that_gives_a_parameter_a_default_keeps_its_position(project, redeclared):
+    common = {name: project.common[name] for name in ("tmp_folder", "max_jobs", "config_dir")} | {"target": "local"}
+    parameter = type(getattr(Double, redeclared))(default=common[redeclared])
+    mine = type(f"DoubleWithDefault_{redeclared}", (Double,), {redeclared: parameter})
+    volumes = project.at(input="in", output="out")
+    assert mine(*common.values(), **volumes).param_kwargs == task(project).param_kwargs
+
+
+def test_a_plain_task_that_inherits_the_parameters_takes_no_optional_one_by_position():
+    @luigi.util.inherits(Double)
+    class Plain(luigi.Task):
+        pass
+
+    by_position = {name for name, parameter in Plain.get_params() if parameter.positional}
+    assert "input_path" in by_position
+    assert by_position.isdisjoint({"dependency", "overwrite", "overrides", "workflow", "log_suffix"})
