@@ -12,7 +12,7 @@ from blockseg.storage.volumes.datasets import (
     remove,
     stray_file,
 )
-from blockseg.storage.volumes.destinations import check_destination, check_not_a_slice, publish
+from blockseg.storage.volumes.destinations import check_destination, check_not_a_slice, check_sharding, publish
 from blockseg.storage.volumes.volume import Form, Volume, create_volume, open_volume
 
 __all__ = [
@@ -22,6 +22,7 @@ __all__ = [
     "Volume",
     "check_destination",
     "check_not_a_slice",
+    "check_sharding",
     "create_array",
     "create_volume",
     "exists",

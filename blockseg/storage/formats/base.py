@@ -37,6 +37,7 @@ class Array(ABC):
     """The time point that its location picks, if it picks one."""
     is_chunked = False
     """Whether each chunk is stored as bytes of its own."""
+    is_sharded = False
     lists_x_first = False
     """Whether per-axis attributes run x, y, z, against the order of `shape`."""
     java_lists_x_first = False
@@ -60,6 +61,11 @@ class Array(ABC):
     def header(self) -> dict[str, Any]:
         """What the format itself says of `axes`, `resolution`, `unit` and `origin`."""
         return {}
+
+    @property
+    def inner_chunks(self) -> Index:
+        """The least that a reader has to decode: the chunks within a shard, if the array is sharded."""
+        return self.chunks
 
     @property
     def decoding(self) -> Any:
@@ -179,8 +185,9 @@ class Format:
     would_take_in: Callable[[Location, Location], bool] = lambda dataset, file: False
     """Whether a new file would become a part of the dataset."""
     check_destination: Callable[[Location, Sequence[int], np.dtype], None] = cannot_write
-    create: Callable[[Location, Index, np.dtype, Index], None] | None = None
-    """If many jobs can write it in place."""
+    check_sharding: Callable[[Location], None] = lambda location: None
+    create: Callable[[Location, Index, np.dtype, Index, Index | None], None] | None = None
+    """If many jobs can write it in place: from a shape, a type, chunks and perhaps shards."""
     publish: Callable[[Array, Location, dict[str, Any], Any], None] | None = None
     """If one process writes it whole, from a staged array, its attributes and its Geometry (None for a table)."""
     remove: Callable[[Location], None] = cannot_change

@@ -61,8 +61,14 @@ def _only_volume(location: Location) -> Array:
     raise DataError(f"{location.path} has no dataset {location.key!r}. Its datasets: {listed}.")
 
 
-def create_array(location: Location, shape: Sequence[int], dtype: DTypeLike, chunks: Sequence[int]) -> Array:
-    """Create a dataset where there is none."""
+def create_array(
+    location: Location,
+    shape: Sequence[int],
+    dtype: DTypeLike,
+    chunks: Sequence[int],
+    shards: Sequence[int] | None = None,
+) -> Array:
+    """Create a dataset where there is none. `shards` are cut to the shape, and then rounded up to whole chunks."""
     location, shape = location.absolute(), tuple(map(int, shape))
     if not (create := format_of(location).create):
         cannot_change(location)
@@ -71,8 +77,14 @@ def create_array(location: Location, shape: Sequence[int], dtype: DTypeLike, chu
     if exists(location):
         raise DataError(f"{location} exists already. Remove it or choose another key.")
     chunks = tuple(max(1, min(int(chunk), side)) for chunk, side in zip(chunks, shape, strict=True))
-    create(location, shape, np.dtype(dtype).newbyteorder("="), chunks)
+    files = whole_chunks(shards, chunks, shape) if shards else None
+    create(location, shape, np.dtype(dtype).newbyteorder("="), chunks, files)
     return open_array(location, writable=True)
+
+
+def whole_chunks(sides: Sequence[int], chunks: Sequence[int], shape: Sequence[int]) -> tuple[int, ...]:
+    axes = zip(sides, chunks, shape, strict=True)
+    return tuple(int(chunk * max(1, -(-min(side, size) // chunk))) for side, chunk, size in axes)
 
 
 def remove(location: Location) -> None:

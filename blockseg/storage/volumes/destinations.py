@@ -28,6 +28,11 @@ def check_destination(location: Location, shape: Sequence[int], dtype: DTypeLike
     format_of(location).check_destination(location, shape, np.dtype(dtype))
 
 
+def check_sharding(location: Location) -> None:
+    """Raise DataError if a new dataset here could not have shards. What is staged first has them while it is."""
+    format_of(location).check_sharding(location.absolute())
+
+
 def check_not_a_slice(destination: Location, source: Location) -> None:
     """Refuse a file in a folder that is read as slices, of which it would replace or become one."""
     if format_of(source).would_take_in(source, destination):

@@ -12,7 +12,7 @@ from blockseg.storage.formats.folders.chunked import CHUNK_NAME, FolderArray
 from blockseg.storage.formats.folders.consolidated import consolidate, write_metadata
 from blockseg.storage.formats.folders.n5 import N5Array
 from blockseg.storage.formats.folders.zarr2 import Zarr2Array
-from blockseg.storage.formats.folders.zarr3 import Zarr3Array
+from blockseg.storage.formats.folders.zarr3 import Zarr3Array, in_shards
 from blockseg.storage.formats.nodes import Node, open_node
 from blockseg.storage.location import FOLDER_FORMATS, METADATA_FILES, Location
 
@@ -60,10 +60,10 @@ def datasets(location: Location, depth: int = 0) -> Iterator[tuple[str, int]]:
             yield from datasets(location.child(name), depth + 1)
 
 
-def _kind(location: Location) -> type[FolderArray] | None:
+def _kind(location: Location, *, sharded: bool = False) -> type[FolderArray] | None:
     """The format of new nodes in this container: that of its root, else that of its suffix."""
-    root = open_node(Location(location.path))
-    by_suffix = {"n5": N5Array, "zarr": Zarr2Array}.get(FOLDER_FORMATS.get(location.suffix, ""))
+    root, new = open_node(Location(location.path)), {"n5": N5Array, "zarr": Zarr3Array if sharded else Zarr2Array}
+    by_suffix = new.get(FOLDER_FORMATS.get(location.suffix, ""))
     return next((kind for kind in KINDS if root.read(kind.GROUP[0]) is not None), by_suffix)
 
 
@@ -129,6 +129,14 @@ def check_destination(location: Location, shape: Sequence[int], dtype: np.dtype)
     open_node(location).check_writable()
 
 
+def check_sharding(location: Location) -> None:
+    if (kind := _kind(location, sharded=True)) is not Zarr3Array:
+        raise DataError(
+            f"{location} cannot have shards: only Zarr 3 has them, and {location.path} is "
+            f"{'Zarr 2' if kind is Zarr2Array else 'N5'}. Write to a new container that ends in .zarr."
+        )
+
+
 def check_place(location: Location) -> None:
     """Refuse a key that is inside a dataset, or that names a group with content."""
     above = location
@@ -144,9 +152,9 @@ def check_place(location: Location) -> None:
                 )
 
 
-def mark_container(path: str) -> None:
+def mark_container(path: str, *, sharded: bool = False) -> None:
     """Give a folder that is named as N5 or Zarr the root metadata without which other libraries do not open it."""
-    if kind := _kind(Location(path)):
+    if kind := _kind(Location(path), sharded=sharded):
         _require_group(Location(path), kind)
 
 
@@ -166,14 +174,17 @@ def _require_group(location: Location, kind: type[FolderArray]) -> None:
         write_metadata(node, file, content)
 
 
-def create(location: Location, shape: Index, dtype: np.dtype, chunks: Index) -> None:
-    kind = _kind(location) or N5Array
+def create(location: Location, shape: Index, dtype: np.dtype, chunks: Index, shards: Index | None) -> None:
+    kind = _kind(location, sharded=bool(shards)) or N5Array
+    if shards:
+        check_sharding(location)
     check_place(location)
     _require_group(location.parent, kind)
     node = open_node(location)
     if any(node.files()):  # an empty group
         node.clear()
-    write_metadata(node, kind.FILE, kind.new_layout(shape, dtype, chunks))
+    layout = kind.new_layout(shape, dtype, chunks)
+    write_metadata(node, kind.FILE, in_shards(layout, shards) if shards else layout)
 
 
 def remove(location: Location) -> None:
@@ -189,6 +200,7 @@ FORMAT = Format(
     datasets,
     group_attrs,
     check_destination=check_destination,
+    check_sharding=check_sharding,
     create=create,
     remove=remove,
     stray_file=stray_file,
