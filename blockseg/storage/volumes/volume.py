@@ -55,7 +55,9 @@ class Volume:
         self.shape = (sides.get("z", 1), sides["y"], sides["x"])
         self.chunks = (chunks.get("z", 1), chunks["y"], chunks["x"])
         self.n_channels = sides.get("c", 1)
-        together = min(chunks.get("c", 1), self.n_channels)
+        inner = dict(zip(self.axes, array.inner_chunks, strict=True))
+        self.inner_chunks = (inner.get("z", 1), inner["y"], inner["x"])
+        together = min(inner.get("c", 1), self.n_channels)
         self.form = Form(self.shape, self.dtype, geometry, self.n_channels, self.chunks, together)
         self._padded_axes = "".join(axis for axis in "tczyx" if axis not in self.axes) + self.axes
         if self.dtype.kind not in "buif":
@@ -150,6 +152,7 @@ def create_volume(
     shape: Sequence[int],
     dtype: DTypeLike,
     chunks: Sequence[int],
+    shards: Sequence[int] | None = None,
     *,
     like: Geometry | None = None,
     n_channels: int = 1,
@@ -159,7 +162,8 @@ def create_volume(
     axes = ("c" if n_channels > 1 else "") + ("yx" if is_image else "zyx")
     sides = dict(zip("czyx", (n_channels, *shape), strict=True))
     chunk_sides = dict(zip("czyx", (1, *chunks), strict=True))
-    array = create_array(location, [sides[a] for a in axes], dtype, [chunk_sides[a] for a in axes])
+    shard_sides = shards and [(n_channels, *shards)["czyx".index(a)] for a in axes]
+    array = create_array(location, [sides[a] for a in axes], dtype, [chunk_sides[a] for a in axes], shard_sides)
     geometry = like._replace(axes=axes) if like else Geometry(axes)
     array.describe(geometry)
     return Volume(array, geometry)

@@ -9,9 +9,8 @@ import h5py
 import numpy as np
 
 from blockseg.errors import DataError
-from blockseg.storage.blocks import box_within
 from blockseg.storage.files import rewriting
-from blockseg.storage.formats.base import Array, Format, check_key
+from blockseg.storage.formats.base import Array, Format, check_key, chunks_in
 from blockseg.storage.formats.codecs import Deflate
 from blockseg.storage.formats.hdf5.reading import datasets, exists, find, group_attrs, opened
 from blockseg.storage.formats.nodes import check_file_writable
@@ -52,17 +51,19 @@ def remove(location: Location) -> None:
 
 
 def publish(staged: Array, destination: Location, attrs: dict[str, Any], geometry: Geometry | None) -> None:
-    deflate = Deflate(gzip=False)
-    layout = {} if 0 in staged.shape else {"chunks": staged.chunks, "compression": "gzip", "compression_opts": 1}
+    deflate, chunks = Deflate(gzip=False), staged.inner_chunks
+    layout = {} if 0 in staged.shape else {"chunks": chunks, "compression": "gzip", "compression_opts": 1}
     with rewriting(Path(destination.path), keep_content=True) as draft, opened(destination, draft) as file:
         check_place(destination)
         if destination.key in file:
             del file[destination.key]
         dataset = file.create_dataset(destination.key, staged.shape, staged.dtype, **layout)
         for box in map(staged.chunk_box, staged.stored_chunks()):
-            padded = np.zeros(staged.chunks, staged.dtype)
-            padded[box_within(box, box)] = staged[box]
-            dataset.id.write_direct_chunk([side.start for side in box], deflate.encode(padded))
+            values = staged[box]
+            for index, in_chunk, in_box in chunks_in(box, chunks):
+                padded = np.zeros(chunks, staged.dtype)
+                padded[in_chunk] = values[in_box]
+                dataset.id.write_direct_chunk(np.multiply(index, chunks).tolist(), deflate.encode(padded))
         _set_attrs(dataset, attrs | (_geometry_attrs(geometry) if geometry else {}))
 
 
