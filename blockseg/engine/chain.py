@@ -11,7 +11,7 @@ from blockseg import storage
 from blockseg.engine.block_stage import BlockStage
 from blockseg.engine.context import Context
 from blockseg.engine.data.claims import Claimed, passing_claim
-from blockseg.engine.data.marks import MARK, REPLACE, mark_of
+from blockseg.engine.data.marks import MARK, REPLACE, is_disposable, mark_of
 from blockseg.engine.data.record import Record
 from blockseg.engine.data.run_folder import digest
 from blockseg.engine.driver import manifest, preflight
@@ -46,7 +46,7 @@ class Chain:
         self.steps = [each for step in steps for each in (with_copies(step) if isinstance(step, Stage) else [step])]
         self.stages = list(unrolled(self.steps))
         self.makers = {output.data.location: stage for stage in self.stages for output in outputs_of(stage)}
-        self.retired = [data for data in retired if data.location not in self.makers]
+        self.retired = [data for data in (*retired, *self._former()) if data.location not in self.makers]
         self.inspection = Inspection(context)
         self._inspected = 0.0  # when
         self._checked: set[tuple[str, Location]] = set()
@@ -119,6 +119,15 @@ class Chain:
         for data in (data for stage in self.stages for data in stage.outputs()):
             if isinstance(data, Store) and data.scratch:
                 data.empty()
+
+    def _former(self) -> Iterator[Rows]:
+        """Yield the volumes that these stages kept in the run folder before "sharded" was turned on or off."""
+        read = {data.location for stage in self.stages for data in stage.inputs()}
+        for place, stage in self.makers.items():
+            if self.folder.holds(place) and (suffix := {".n5": ".zarr", ".zarr": ".n5"}.get(place.suffix)):
+                former = Dataset(Location(str(Path(place.path).with_suffix(suffix)), place.key))
+                if former.location not in read and former.path.is_dir() and is_disposable(former, self.folder):
+                    yield from [former] * mark_of(former, self.folder)["stage"].startswith(f"{stage.label}-")
 
     def _inspect(self) -> None:
         self.inspection.restore_metadata(stage.key for stage in self.stages)

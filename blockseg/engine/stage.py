@@ -59,6 +59,11 @@ class Stage(_Value):
         return False
 
     @property
+    def is_sharded(self) -> bool:
+        """Whether each cell of the arrays that it writes is one file."""
+        return self.context.shared.sharded
+
+    @property
     def name(self) -> str:
         return self.config_classes[0].file
 
@@ -175,8 +180,9 @@ class Stage(_Value):
 
     def working(self, output: Data) -> Location:
         """Return where to write an output. What only one process can write is copied into place at the end."""
-        is_staged = isinstance(output, File) or (isinstance(output, Rows) and storage.has_one_writer(output.location))
-        return self.context.folder.staging(output.location) if is_staged else output.location
+        if isinstance(output, Rows) and storage.has_one_writer(output.location):
+            return self.context.folder.staging(output.location, f"staged{self.context.shared.own_suffix}")
+        return self.context.folder.staging(output.location) if isinstance(output, File) else output.location
 
     def annotate(self, output: Rows, **attrs: Any) -> None:
         Rows(self.working(output)).update_attrs(attrs)

@@ -128,6 +128,7 @@ class GlobalConfig(Config, file="global"):
     without_effect = {"easybuild": 'list what jobs need under "modules"'}
 
     block_shape: Shape = Field((50, 512, 512), description="Voxels per block (z, y, x); doubles per multicut scale.")
+    sharded: bool = Field(False, description="Write Zarr 3 with one file per block, which holds its chunks.")
     roi_begin: Corner | None = Field(None, description="First voxel of the region; whole blocks are selected.")
     roi_end: Corner | None = Field(None, description="End of the region. A `null` entry means the volume's edge.")
     block_list_path: str | None = Field(None, description="JSON list of the ids of the blocks to process.")
@@ -164,6 +165,11 @@ class GlobalConfig(Config, file="global"):
     )
     max_outage_wait: Minutes = Field(120, description="The same, if the scheduler does not answer.")
     easybuild: bool = Field(False, description="Accepted for old files; has no effect.")
+
+    @property
+    def own_suffix(self) -> str:
+        """That of the containers in which a run keeps volumes for itself."""
+        return ".zarr" if self.sharded else ".n5"
 
     @model_validator(mode="after")
     def _check_pairs(self) -> "GlobalConfig":

@@ -121,10 +121,10 @@ class RunFolder:
     def scratch_for(self, name: str, purpose: Any) -> Location:
         return Location(str(self.scratch), f"{name}_{digest(purpose)[:8]}")
 
-    def staging(self, location: Location) -> Location:
+    def staging(self, location: Location, container: str = "staged.n5") -> Location:
         """Return where an output that has one writer is made, before it is copied into place."""
         name = hashlib.sha256(str(self.at_home(location)).encode()).hexdigest()[:12]
-        return Location(str(self.scratch / "staged.n5"), name)
+        return Location(str(self.scratch / container), name)
 
     @contextmanager
     def driving(self) -> Iterator[None]:

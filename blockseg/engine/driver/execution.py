@@ -35,6 +35,7 @@ def fingerprint(stage: Stage) -> str:
     """Return what changes whenever all of a stage's units must run again."""
     layouts = [stage.describe(data) for data in stage.outputs() if isinstance(data, Rows)]
     forms = [[list(each.shape), each.dtype.name, list(each.chunks), each.n_channels] for each in layouts]
+    forms = [[*form, "sharded"] if stage.is_sharded else form for form in forms]
     units = hashlib.sha256(np.ascontiguousarray(stage.units(), np.int64).data).hexdigest()
     salt = read_json(salt_file(stage))
     facts = [_facts(stage, data) for data in stage.inputs()]

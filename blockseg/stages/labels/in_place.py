@@ -30,6 +30,7 @@ class CopyOriginal(VolumeWriter):
     name = "copy_original"
     config_classes = (WriteConfig,)
     bytes_per_voxel = 24
+    is_sharded = False  # it has a file for each of the original's
 
     @cached_property
     def grid(self) -> Grid:

@@ -40,7 +40,8 @@ class JoinTimePoints(Stage):
         return Grid(self._series_of(len(self.volumes), self.form.shape), self._series_of(1, block_shape.tolist()))
 
     def describe(self, output: Data) -> Layout:
-        return Layout(self.grid.shape, self.form.dtype, self._series_of(1, self.form.chunks), self.grid.block_shape)
+        chunks = self._series_of(1, self.volumes[0].open().inner_chunks)
+        return Layout(self.grid.shape, self.form.dtype, chunks, self.grid.block_shape)
 
     def settings(self) -> Settings:
         return {"output": self.form.geometry._asdict()}

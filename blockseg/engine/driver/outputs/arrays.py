@@ -1,5 +1,6 @@
 """Outputs that are arrays: written in place, or in scratch and then copied into a file that has one writer."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -8,16 +9,18 @@ from typing import Any
 import numpy as np
 
 from blockseg import storage
-from blockseg.engine.block_stage import name_of_region
+from blockseg.engine.block_stage import bad_setting, name_of_region
 from blockseg.engine.context import Layout
 from blockseg.engine.data.marks import MARK, Mark, is_disposable, layers, mark_of, token_of
 from blockseg.engine.data.run_folder import digest
 from blockseg.engine.driver.outputs.kinds import FOREIGN, OTHER_RUN, Output
 from blockseg.engine.stage import Settings, Stage, Worker, reads, writes
-from blockseg.errors import DataError
+from blockseg.errors import DataError, warn
 from blockseg.storage import Array
 from blockseg.storage.blocks import Grid
 from blockseg.storage.data import Data, Dataset, Rows
+from blockseg.storage.formats.base import MAX_CHUNK_BYTES
+from blockseg.storage.volumes.datasets import whole_chunks
 from blockseg.storage.volumes.destinations import GEOMETRY_ATTRS
 from blockseg.storage.volumes.labels import blocks_with_data
 
@@ -58,6 +61,7 @@ class ArrayOutput(Output):
                 f"Only an N5 or Zarr dataset, named by its own key, can be changed in place, and {self.final} is "
                 "none. Give another output_path or output_key."
             )
+        self._check_shards(layout)
         if not layout:
             return
         if self.is_staged and self._has_surroundings(layout):
@@ -70,6 +74,28 @@ class ArrayOutput(Output):
             )
         if storage.exists(self.data.location) and not self._kept(layout):
             check_removable(self.data)
+
+    def _check_shards(self, layout: Layout | None) -> None:
+        kept = self._kept(layout) if layout and not self.is_staged else None
+        if not self.stage.is_sharded:
+            if kept and kept.is_sharded and not self.in_place and not self._is_made_by_user():
+                warn(f'{self.final} keeps its shards without "sharded", since it holds data outside the region.')
+            return
+        try:
+            storage.check_sharding(self.final.location)
+            if kept and not kept.is_sharded:
+                cause = "was made for the result" if self._is_made_by_user() else "holds data outside the region"
+                raise DataError(
+                    f"{self.final} has no shards, and keeps its layout since it "
+                    f"{'is changed in place' if self.in_place else cause}. Write to a new dataset."
+                )
+            if layout and not kept and (size := _shard_bytes(layout)) > MAX_CHUNK_BYTES:
+                raise DataError(
+                    f"A shard of {self.final} would hold {size / 2**30:,.1f} GiB, and the limit is 2. "
+                    "Choose a smaller block_shape."
+                )
+        except DataError as error:
+            raise bad_setting(self.stage.context, f'{error} Or turn "sharded" off', "sharded") from None
 
     def at_stake(self) -> str:
         if self.is_staged or (self.in_place and not self.own_mark()):
@@ -102,7 +128,7 @@ class ArrayOutput(Output):
             if self.mark():
                 super().begin(mark, anew=True)  # a kill while it is removed leaves it known as ours
             storage.remove(location)
-            form = layout.shape, layout.dtype, layout.chunks
+            form = layout.shape, layout.dtype, layout.chunks, layout.cell if self.stage.is_sharded else None
             if layout.geometry:
                 storage.create_volume(location, *form, like=layout.geometry, n_channels=layout.n_channels)
             else:
@@ -157,6 +183,11 @@ class ArrayOutput(Output):
     def _kept(self, layout: Layout) -> Array | None:
         is_kept = self.in_place or self._is_made_by_user() or self._has_surroundings(layout)
         return self.final.array() if is_kept and storage.exists(self.final.location) else None
+
+
+def _shard_bytes(layout: Layout) -> int:
+    sides = whole_chunks(layout.cell, layout.chunks, layout.shape)
+    return math.prod(sides) * layout.n_channels * layout.dtype.itemsize
 
 
 def foreign_in_array(output: Output) -> str:

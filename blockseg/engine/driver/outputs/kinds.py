@@ -92,7 +92,7 @@ class StoreOutput(Output):
         return super().at_stake() if self.mark() else foreign_in_store(self.data)
 
     def begin(self, mark: Mark, *, anew: bool) -> None:
-        begin_store(self.data, mark) if anew else super().begin(mark, anew=False)
+        begin_store(self.data, mark, self.stage.is_sharded) if anew else super().begin(mark, anew=False)
 
 
 def check_store(store: Store) -> None:
@@ -114,11 +114,11 @@ def foreign_in_store(store: Store) -> str:
     return f"{FOREIGN}; only its attributes and .table files would be replaced" if has_files else ""
 
 
-def begin_store(store: Store, mark: Mark) -> None:
+def begin_store(store: Store, mark: Mark, sharded: bool = False) -> None:
     if storage.exists(store.location):
         storage.remove(store.location)
     store.path.mkdir(parents=True, exist_ok=True)
-    folders.mark_container(store.location.path)
+    folders.mark_container(store.location.path, sharded=sharded)
     store.replace_attrs({MARK: mark})  # first, so that a kill leaves it known as ours
     store.empty()
 
