@@ -231,7 +231,8 @@ class Result:
         return Editor(self._run, self._author)
 
     def _lazy(self, read: Callable[..., np.ndarray]) -> LazyArray:
-        return LazyArray(self._volume.shape, np.uint64, self._volume.chunks, read, is_flat="z" not in self._volume.axes)
+        volume = self._volume
+        return LazyArray(volume.shape, np.uint64, volume.inner_chunks, read, is_flat="z" not in volume.axes)
 
     def _read_fragments(self, box: tuple[slice, ...]) -> np.ndarray:
         return read_labels(self._run.fragments.open(), box)  # type: ignore[union-attr]

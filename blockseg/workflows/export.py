@@ -125,8 +125,8 @@ class _Export:
         yield from self._precomputed(self.merging("majority"), self.labels, self.output, links)
 
     def _precomputed(self, context: Context, finest: Dataset, place: Location, links: dict[str, str]) -> Steps:
-        name = self.scratch(f"levels{context.suffix}")
-        coarser = (Location(f"{name.path}/levels.n5", f"{name.key}/s{n + 1}") for n in range(len(self.factors)))
+        name, container = self.scratch(f"levels{context.suffix}"), f"levels{context.shared.own_suffix}"
+        coarser = (Location(f"{name.path}/{container}", f"{name.key}/s{n + 1}") for n in range(len(self.factors)))
         levels, frame = [finest, *map(type(finest), coarser)], self.frame.to("nm")
         scales = yield from downscaling(context, levels, self.factors)
         writers = tuple(

@@ -84,7 +84,7 @@ class _BlockwiseWorkflow(Workflow):
     def unstitched(self, context: Context) -> Location:
         """Return where in scratch the labels wait to be stitched."""
         place = context.folder.scratch_for("stitching", context.folder.at_home(self.location("output")))
-        return Location(f"{place}.n5", "labels")
+        return Location(f"{place}{context.shared.own_suffix}", "labels")
 
     def stitching(self, context: Context, kind: type[SolverConfig], source: Map, role: str) -> Steps:
         labels, output, in_slices = self.unstitched(context), self.location("output"), role == "fragments"

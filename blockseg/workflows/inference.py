@@ -102,7 +102,7 @@ class _WithNetwork(Workflow):
     output_path, output_key = dataset_parameters()
 
     def _on_map(self, context: Context) -> Workflow:
-        places = {"input_path": context.folder.path / "prediction.n5", "input_key": "map"}
+        places = {"input_path": context.folder.path / f"prediction{context.shared.own_suffix}", "input_key": "map"}
         return type(self.inner)(**self.inner.param_kwargs | places | self.given("output_path", "output_key"))
 
     def steps(self, context: Context) -> Steps:

@@ -55,7 +55,8 @@ class _FromPieces(Workflow):
         folder, output = context.folder.path, self.location("output")
         if not output.key and not storage.holds_one_volume(output):
             raise ConfigError("The output must be a dataset in a container, such as out.n5/segments, or a TIFF file.")
-        fragments, problem = Location(str(folder / "fragments.n5"), "fragments"), Problem(str(folder / "problem.n5"))
+        fragments = Location(f"{folder}/fragments{context.shared.own_suffix}", "fragments")
+        problem = Problem(str(folder / "problem.n5"))
         blocks = problem.graph.sibling("blocks", BlockGraphs)
         tiling = yield from self.pieces(context, Dataset(fragments))
         yield LinkPieces(context, fragments=Labels(fragments), output=blocks, **tiling)

@@ -202,7 +202,7 @@ class _Bench:
         if self._made and self._made[0] == watershed:
             return self._made[1:]
         run, begin, end = self.work.run, *([getattr(side, name) for side in self.box] for name in ("start", "stop"))
-        region = {"roi_begin": begin, "roi_end": end, "block_list_path": None}
+        region = {"roi_begin": begin, "roi_end": end, "block_list_path": None, "sharded": False}
         region["block_shape"] = halved(np.minimum(run.grid.block_shape, run.grid.shape).tolist(), _BLOCK_VOXELS)
         changes: Values = {"global": region, "write": {"chunks": None}, self.kind.file: watershed | {"halo": None}}
         context = replace(self.work.context("trials"), overwrite=True).overridden(**changes)

@@ -24,7 +24,7 @@ from blockseg.storage.volumes.geometry import read_geometry
 from blockseg.tools.segment.arrays import named_axes, place_of, saved, voxel_size_of
 from blockseg.tools.segment.options import at_time, given_axes, job_arguments
 
-_NEED_AN_OUTPUT = ("tmp_folder", "overwrite", "pyramid", "rerun_from", "clean")
+_NEED_AN_OUTPUT = ("tmp_folder", "overwrite", "pyramid", "sharded", "rerun_from", "clean")
 _BYTES_PER_VOXEL = 16  # of all temporary files
 
 

@@ -17,7 +17,7 @@ from blockseg.tools.report.report import leave_report
 from blockseg.tools.result import Result
 from blockseg.tools.runs.run import Run
 from blockseg.tools.segment.call import call
-from blockseg.tools.segment.options import job_arguments
+from blockseg.tools.segment.options import global_flags, job_arguments
 from blockseg.tools.segment.workflow import VOLUMES, build_workflow
 from blockseg.workflows.map_blocks import MapBlocksWorkflow
 
@@ -66,6 +66,7 @@ def segment(
     target: str = "local",
     tmp_folder: str | Path | None = None,
     pyramid: bool = False,
+    sharded: bool | None = None,
     overwrite: bool = False,
     rerun_from: str | None = None,
     clean: bool = False,
@@ -115,6 +116,7 @@ def segment(
         target: Where jobs run, such as "slurm". This and all that follow need `output`.
         tmp_folder: The run folder. By default it lies beside the output.
         pyramid: Make the output a multiscale pyramid.
+        sharded: Write Zarr 3 with one file per block, in place of one per chunk.
         overwrite: Replace an output that is not this run's own, or was changed.
         rerun_from: The name of a stage to run again, with all that come after it.
         clean: Remove the scratch volumes at the end.
@@ -148,6 +150,7 @@ def map_blocks(
     progress: bool | None = None,
     target: str = "local",
     tmp_folder: str | Path | None = None,
+    sharded: bool | None = None,
     overwrite: bool = False,
     rerun_from: str | None = None,
 ) -> np.ndarray | None:
@@ -171,6 +174,7 @@ def map_blocks(
         progress: Show how far it is. By default, only with `output`.
         target: Where jobs run, such as "slurm". This and all that follow need `output`.
         tmp_folder: The run folder. By default it lies beside the output.
+        sharded: Write Zarr 3 with one file per block, in place of one per chunk.
         overwrite: Replace an output that is not this run's own, or was changed.
         rerun_from: "map_blocks" does all blocks again, as is needed after a change in a file that the function reads.
 
@@ -191,7 +195,7 @@ def _mapping(options: dict[str, Any]) -> MapBlocksWorkflow:
         **{name: options[name] for name in ("function", "overwrite")},
         halo=np.broadcast_to(options["halo"], 3),
         dtype=_name_of(options["dtype"]),
-        overrides={"global": {key: options[key] for key in ("axes", "voxel_size", "block_shape") if options[key]}},
+        overrides={"global": global_flags(options, "axes", "voxel_size", "block_shape", "sharded")},
     )
 
 

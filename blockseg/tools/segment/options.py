@@ -48,12 +48,15 @@ def _folder_beside(place: Location, is_output: bool) -> str:
     return str(next(itertools.chain(own, (folder for folder in folders if not outputs(folder)), folders[-1:])).path)
 
 
+def global_flags(options: dict[str, Any], *keys: str) -> dict[str, Any]:
+    """Return those of these keys of global.config that an option sets."""
+    return {key: options[key] for key in keys if options.get(key) or options.get(key) is False}
+
+
 def map_overrides(options: dict[str, Any]) -> dict[str, dict[str, Any]]:
     """Turn the map's options into a workflow's `overrides`. A flag also clears its key in the stages' own files."""
     overrides: dict[str, dict[str, Any]] = defaultdict(dict)
-    overrides["global"] = {
-        key: options[key] for key in ("value_range", "axes", "voxel_size", "block_shape") if options[key]
-    }
+    overrides["global"] = global_flags(options, "value_range", "axes", "voxel_size", "block_shape", "sharded")
     if options["invert"] is not None:
         overrides["global"]["invert_inputs"] = options["invert"]
         overrides["watershed"]["invert_inputs"] = overrides["probs_to_costs"]["invert_inputs"] = None

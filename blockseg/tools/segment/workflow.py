@@ -6,6 +6,8 @@ from typing import Any
 import blockseg
 from blockseg import storage
 from blockseg.engine.config.choices import with_unstated
+from blockseg.engine.config.files import load_config
+from blockseg.engine.config.model import GlobalConfig
 from blockseg.engine.driver.preflight import know_all_configs
 from blockseg.engine.workflow import Workflow
 from blockseg.errors import ConfigError
@@ -65,7 +67,8 @@ def build_workflow(options: dict[str, Any]) -> Workflow:
 
 def _from_fragments(options: dict[str, Any], arguments: dict[str, Any]) -> Workflow:
     folder = Path(arguments["tmp_folder"])
-    arguments = arguments | _pair("ws", options["fragments"] or Location(str(folder / "fragments.n5"), "fragments"))
+    suffix = load_config(GlobalConfig, arguments["config_dir"], arguments["overrides"]).own_suffix
+    arguments = arguments | _pair("ws", options["fragments"] or Location(f"{folder}/fragments{suffix}", "fragments"))
     arguments |= {
         "skip_ws": bool(options["fragments"]),
         "problem_path": folder / "problem.n5",
