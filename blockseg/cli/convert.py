@@ -5,7 +5,15 @@ from typing import Any
 import click
 
 from blockseg import storage
-from blockseg.cli.options import DATASET, SHAPE, job_arguments, job_options, voxel_size_option
+from blockseg.cli.options import (
+    DATASET,
+    SHAPE,
+    global_flags,
+    job_arguments,
+    job_options,
+    sharded_option,
+    voxel_size_option,
+)
 from blockseg.cli.volumes import time_option
 from blockseg.engine.run import run
 from blockseg.stages.convert.copy import DTYPES
@@ -26,6 +34,7 @@ BLOCK_SIDES = (64, 256, 256)  # with --chunks, blocks are the whole chunks that 
 @click.option("--chunks", type=SHAPE, help="Chunks of DST. [default: half of a block]")
 @click.option("--block-shape", type=SHAPE, help="Voxels that a job copies at a time; a multiple of the chunks.")
 @click.option("--pyramid", is_flag=True, help="Make DST a multiscale pyramid: OME-Zarr in Zarr, Paintera's in N5.")
+@sharded_option
 @click.option("--overwrite", is_flag=True, help="Replace a DST that is not this run's own, or was changed.")
 @job_options
 def command(source: Location, destination: Location, **options: Any) -> None:
@@ -49,7 +58,7 @@ def command(source: Location, destination: Location, **options: Any) -> None:
 
 
 def _overrides(options: dict[str, Any]) -> dict[str, Any]:
-    settings = {key: options[key] for key in ("axes", "voxel_size", "block_shape") if options[key]}
+    settings = global_flags(options, "axes", "voxel_size", "block_shape", "sharded")
     if options["channel"] is not None:
         settings |= {"channel_begin": options["channel"], "channel_end": options["channel"] + 1}
     if not (chunks := options["chunks"]):

@@ -9,6 +9,7 @@ import click
 
 from blockseg.cli.volumes import VoxelSizeType
 from blockseg.storage import Location
+from blockseg.tools.segment.options import global_flags as global_flags
 from blockseg.tools.segment.options import job_arguments as job_arguments
 from blockseg.tools.segment.options import map_overrides as map_overrides
 
@@ -93,6 +94,9 @@ roi_option = click.option(
 )
 voxel_size_option = click.option(
     "--voxel-size", type=SPACING, help="The size of a voxel, as in 0.235,0.15,0.15um. [default: from the metadata]"
+)
+sharded_option = click.option(
+    "--sharded/--no-sharded", default=None, help="Write Zarr 3 with one file per block, in place of one per chunk."
 )
 offsets_option = click.option(
     "--offsets", callback=_offsets, metavar="Z,Y,X;...", help="The map is affinities at these."

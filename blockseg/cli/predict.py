@@ -10,10 +10,12 @@ from blockseg.cli.options import (
     DATASET,
     SHAPE,
     bundle,
+    global_flags,
     job_arguments,
     job_options,
     offsets_option,
     roi_option,
+    sharded_option,
     voxel_size_option,
 )
 from blockseg.cli.volumes import time_option
@@ -53,6 +55,7 @@ network_options = bundle(
 @click.option("--axes", help="The image's axis order, such as zyxc. [default: from its metadata]")
 @voxel_size_option
 @click.option("--block-shape", type=SHAPE, help="Voxels per block. [default: from the network's halo]")
+@sharded_option
 @click.option("--overwrite", is_flag=True, help="Replace an OUTPUT that is not this run's own, or was changed.")
 @click.option("--rerun-from", metavar="STAGE", help="With `inference`, predict again although nothing has changed.")
 @job_options
@@ -66,9 +69,7 @@ def command(image: Location, output: Location, **options: Any) -> None:
     if not options["network"]:
         raise click.UsageError("Give the network, as in --network unet.onnx.")
     started, overrides = time.monotonic(), network_overrides(options)
-    overrides["global"] = options["roi"] | {
-        key: options[key] for key in ("axes", "voxel_size", "offsets") if options[key]
-    }
+    overrides["global"] = options["roi"] | global_flags(options, "axes", "voxel_size", "offsets", "sharded")
     if options["block_shape"]:
         overrides["global"]["block_shape"] = overrides["inference"]["block_shape"] = options["block_shape"]
     mask = options["mask"] or Location("")

@@ -2,7 +2,7 @@
 
 import click
 
-from blockseg.cli.options import DATASET, bundle, job_options, map_options, roi_option
+from blockseg.cli.options import DATASET, bundle, job_options, map_options, roi_option, sharded_option
 from blockseg.cli.predict import network_options
 from blockseg.cli.volumes import time_option
 from blockseg.tools.segment.workflow import METHODS, VOLUMES
@@ -40,6 +40,7 @@ method_options = bundle(
         "--threshold", type=_SHARE, metavar="X", help="For agglomerative: merge boundaries below this. [default: 0.5]"
     ),
     click.option("--pyramid", is_flag=True, help="Make OUTPUT a multiscale pyramid (OME-Zarr labels in Zarr)."),
+    sharded_option,
     click.option("--overwrite", is_flag=True, help="Replace an OUTPUT that is not this run's own, or was changed."),
     job_options,
 )

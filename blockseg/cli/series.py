@@ -9,7 +9,9 @@ from typing import Any
 import click
 
 from blockseg import storage
-from blockseg.cli.options import job_arguments
+from blockseg.cli.options import global_flags, job_arguments
+from blockseg.engine.config.files import load_config
+from blockseg.engine.config.model import GlobalConfig
 from blockseg.engine.data.marks import MARK
 from blockseg.engine.run import run
 from blockseg.errors import DataError
@@ -36,17 +38,19 @@ def for_each_time_point(command: Callable[..., dict[str, Any]]) -> Callable[...,
         if (count := time_points(source, given_axes(options))) == 1:
             return command(**options)
         series = ["source", *(name for name in _OTHER_INPUTS if options[name] and time_points(options[name]) > 1)]
-        _check(options, series, count)
+        overrides = {"global": global_flags(options, "sharded")}
+        shared = load_config(GlobalConfig, options["config_dir"] or "", overrides)
+        _check(options, series, count, shared)
         arguments, parts, summaries, like = job_arguments(options, output), [], [], options["like"]
         folder = Path(arguments["tmp_folder"]).absolute()
         for time in range(count):
             click.echo(f"Time point {time} ({time + 1} of {count})", err=options["as_json"])
-            parts.append(Location(str(folder / f"t{time}/segments.n5"), "segments"))
+            parts.append(Location(str(folder / f"t{time}/segments{shared.own_suffix}"), "segments"))
             own = {name: options[name].at_time(time) for name in series}
             own |= {"output": parts[-1], "tmp_folder": str(folder / f"t{time}"), "like": like}
             summaries.append(command(**options | own))
             like = like or (own["tmp_folder"] if can_lend_settings(summaries[-1]) else None)
-        arguments |= {"tmp_folder": folder / "series", "overwrite": options["overwrite"]}
+        arguments |= {"tmp_folder": folder / "series", "overwrite": options["overwrite"], "overrides": overrides}
         run(JoinTimePointsWorkflow(**arguments, volumes=parts, output_path=output.path, output_key=output.key))
         ending = f"Finished {output}, with {count} time points. Each numbers its segments by itself."
         click.echo(ending, err=options["as_json"])
@@ -55,7 +59,7 @@ def for_each_time_point(command: Callable[..., dict[str, Any]]) -> Callable[...,
     return on_any
 
 
-def _check(options: dict[str, Any], series: list[str], count: int) -> None:
+def _check(options: dict[str, Any], series: list[str], count: int, shared: GlobalConfig) -> None:
     """Refuse now what would otherwise show only after the last time point."""
     source, output = options["source"], options["output"]
     if options["pyramid"]:
@@ -70,6 +74,8 @@ def _check(options: dict[str, Any], series: list[str], count: int) -> None:
             f"{first.axes.replace('t', 'z')}; if it is a film, give --axes {first.axes}."
         )
     storage.check_destination(output, (count, *first.shape), "uint64")
+    if shared.sharded:
+        storage.check_sharding(output)
     if not storage.exists(output):
         return
     if (existing := storage.open_array(output)).location in (

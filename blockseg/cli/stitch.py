@@ -4,7 +4,16 @@ from typing import Any
 
 import click
 
-from blockseg.cli.options import DATASET, SHAPE, job_arguments, job_options, roi_option, voxel_size_option
+from blockseg.cli.options import (
+    DATASET,
+    SHAPE,
+    global_flags,
+    job_arguments,
+    job_options,
+    roi_option,
+    sharded_option,
+    voxel_size_option,
+)
 from blockseg.cli.run import run_and_report
 from blockseg.cli.volumes import time_option
 from blockseg.storage import Location
@@ -27,6 +36,7 @@ from blockseg.workflows.instances import StitchingWorkflow
     metavar="X",
     help="Higher gives more and smaller objects. [default: 0.5]",
 )
+@sharded_option
 @click.option("--overwrite", is_flag=True, help="Replace an OUTPUT that is not this run's own, or was changed.")
 @click.option("--rerun-from", metavar="STAGE", help="Run this stage and later ones again.")
 @job_options
@@ -38,7 +48,7 @@ def command(source: Location, **options: Any) -> None:
     Run the same command again to resume.
     """
     output, mask = options["output"], options["mask"] or Location("")
-    shared = options["roi"] | {key: options[key] for key in ("axes", "voxel_size", "block_shape") if options[key]}
+    shared = options["roi"] | global_flags(options, "axes", "voxel_size", "block_shape", "sharded")
     workflow = StitchingWorkflow(
         **job_arguments(options, output),
         input_path=source.path,

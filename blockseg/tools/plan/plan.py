@@ -7,12 +7,14 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from blockseg.engine.block_stage import BlockStage
 from blockseg.engine.chain import position_of
 from blockseg.engine.config.arguments import checked
 from blockseg.engine.config.files import config_path
 from blockseg.engine.config.model import GlobalConfig
-from blockseg.engine.context import Context
+from blockseg.engine.context import Context, Layout
 from blockseg.engine.driver.outputs.arrays import Publish
 from blockseg.engine.driver.preflight import block_fits, check_block_memory, check_free_disk, disk_needs
 from blockseg.engine.jobs.progress import duration
@@ -20,6 +22,7 @@ from blockseg.engine.stage import Stage
 from blockseg.engine.workflow import Workflow
 from blockseg.errors import BlocksegWarning, ConfigError
 from blockseg.stages.solve.subproblems import MAX_AUTOMATIC_SCALES
+from blockseg.storage.blocks import Grid
 from blockseg.storage.data import Rows
 from blockseg.targets import find_target
 from blockseg.targets.local import usable_cores
@@ -28,6 +31,7 @@ from blockseg.tools.plan.estimates import Estimate, Work, job_gigabytes
 
 FORMAT = 1
 _TIME_MARGIN = 2
+_FILES_PER_STAGE, _FILES_PER_JOB = 9, 5  # receipts, journals and logs
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,7 @@ class StagePlan:
     memory_gigabytes: float  # the peak of one job
     seconds: float | None  # without any wait in a queue
     disk_bytes: int | None
+    files: int | None
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,7 @@ class Plan:
     stages: list[StagePlan]
     seconds: float  # the sums over the stages for which they are known
     disk_bytes: int
+    files: int
     fragments: int | None
     edges: int | None
     block_shape: tuple[int, ...] | None
@@ -66,6 +72,7 @@ class Plan:
         width = max(len(row[0]) for row in rows)
         lines = [name.ljust(width) + "".join(cell.rjust(11) for cell in cells) for name, *cells in rows]
         facts = {
+            "files": _about(self.files or None),
             "fragments": _about(self.fragments),
             "edges": _about(self.edges),
             "block shape": _choice(self.block_shape, self.recommended_block_shape),
@@ -124,6 +131,7 @@ def plan(workflow: Workflow, *, rerun_from: str | None = None) -> Plan:
         stages=[each for each in plans if each.jobs != 0 or each.finished],
         seconds=sum(each.seconds or 0 for each in plans),
         disk_bytes=sum(each.disk_bytes or 0 for each in plans),
+        files=sum(each.files or 0 for each in plans),
         fragments=None if estimate.fragments is None else round(estimate.fragments),
         edges=round(estimate.graph.edges) if estimate.graph else None,
         block_shape=blocks[0].grid.block_shape if blocks else None,
@@ -138,7 +146,7 @@ def plan(workflow: Workflow, *, rerun_from: str | None = None) -> Plan:
 
 def _stage_plan(stage: Stage, work: Work, *, finished: bool) -> StagePlan:
     if work.units == 0 or finished:
-        return StagePlan(stage.label, work.units != 0, 0, 0, 0, 0)
+        return StagePlan(stage.label, work.units != 0, 0, 0, 0, 0, 0)
     jobs, seconds, disk = min(stage.context.max_jobs, work.units or math.inf), None, None
     staged = [isinstance(data, Rows) and stage.working(data) != data.location for data in stage.outputs()]
     if work.cpu_seconds is not None:
@@ -148,7 +156,21 @@ def _stage_plan(stage: Stage, work: Work, *, finished: bool) -> StagePlan:
         seconds = work.startup_seconds + work.cpu_seconds * (share + any(staged))  # one job copies into such a file
     if work.disk_bytes is not None:
         disk = round(sum(size * (1 + twice) for size, twice in zip(work.disk_bytes, staged, strict=True)))
-    return StagePlan(stage.label, False, int(jobs) if work.units else None, job_gigabytes(work, stage), seconds, disk)
+    count, files = (int(jobs), _files(stage, work.units, int(jobs))) if work.units else (None, None)
+    return StagePlan(stage.label, False, count, job_gigabytes(work, stage), seconds, disk, files)
+
+
+def _files(stage: Stage, units: int, jobs: int) -> int:
+    count = _FILES_PER_STAGE + _FILES_PER_JOB * jobs
+    for data in stage.outputs():
+        layout = stage.context.described.get(data.location)
+        if isinstance(layout, Layout) and not stage.is_sharded:
+            cells = Grid(layout.shape, layout.cell)
+            lows, highs = cells.boxes(np.arange(len(cells)) if layout.region is None else layout.region)
+            count += layout.n_channels * int(np.prod(-((lows - highs) // layout.chunks), axis=1).sum())
+        else:
+            count += units
+    return count
 
 
 def _is_local(stage: Stage) -> bool:

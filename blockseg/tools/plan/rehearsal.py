@@ -97,7 +97,7 @@ def _moved(workflow: Workflow, folder: Path, overrides: Mapping[str, Any]) -> An
     for stage in workflow.stages:
         given |= {data.location for data in stage.inputs() if isinstance(data, Rows)} - written
         written |= {data.location for data in stage.outputs()}
-    arguments = dict(workflow.param_kwargs)
+    arguments, suffix = dict(workflow.param_kwargs), workflow.stages[0].context.shared.own_suffix
     for name, parameter in workflow.get_params():
         value, key_name = arguments[name], f"{name.removesuffix('_path')}_key"
         if isinstance(value, Workflow) and name != "dependency":
@@ -107,7 +107,7 @@ def _moved(workflow: Workflow, folder: Path, overrides: Mapping[str, Any]) -> An
             if place not in given:
                 # A file with one writer would be filled to the whole volume's size.
                 is_file = storage.has_one_writer(place)
-                arguments[name] = str(folder / f"{digest(value)[:8]}{'.n5' if is_file else place.suffix}")
+                arguments[name] = str(folder / f"{digest(value)[:8]}{suffix if is_file else place.suffix}")
                 if is_file and key_name in arguments:
                     arguments[key_name] = place.key or "volume"
     common = {
