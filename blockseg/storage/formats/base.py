@@ -216,10 +216,12 @@ def check_key(location: Location) -> None:
 
 
 def check_shape(location: Location, shape: Sequence[int]) -> None:
-    if any(not 0 <= side <= MAX_SIDE for side in shape) or math.prod(shape) > MAX_VOXELS:
+    """An array with one or two axes may be a table, whose rows have no limit of their own."""
+    longest = MAX_SIDE if len(shape) > 2 else MAX_VOXELS
+    if any(not 0 <= side <= longest for side in shape) or math.prod(shape) > MAX_VOXELS:
         raise DataError(
-            f"{location} has the shape {tuple(shape)}; the limits are {MAX_SIDE:,} voxels a side and 2^56 in all. "
-            "Check its metadata."
+            f"{location} has the shape {tuple(shape)}; the limits are {MAX_SIDE:,} voxels a side for a volume, and "
+            "2^56 values in all. Check its metadata."
         )
 
 

@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 
 from blockseg.errors import DataError
 from blockseg.storage.blocks import Box
-from blockseg.storage.formats.base import Array
+from blockseg.storage.formats.base import Array, check_shape
 from blockseg.storage.formats.series import TimePoint
 from blockseg.storage.location import Location
 from blockseg.storage.space import Geometry, Lengths
@@ -60,6 +60,7 @@ class Volume:
         together = min(inner.get("c", 1), self.n_channels)
         self.form = Form(self.shape, self.dtype, geometry, self.n_channels, self.chunks, together)
         self._padded_axes = "".join(axis for axis in "tczyx" if axis not in self.axes) + self.axes
+        check_shape(self.location, self.shape)
         if self.dtype.kind not in "buif":
             raise DataError(f"{self.location} holds {self.dtype}, but a volume holds real numbers. Check the key.")
         if 0 in array.shape:

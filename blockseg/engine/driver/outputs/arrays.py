@@ -61,6 +61,8 @@ class ArrayOutput(Output):
                 f"Only an N5 or Zarr dataset, named by its own key, can be changed in place, and {self.final} is "
                 "none. Give another output_path or output_key."
             )
+        if not layout and storage.holds_one_volume(self.final.location):
+            raise DataError(f"{self.final} is for an image, and cannot hold a table. Write to .zarr, .n5 or .h5.")
         self._check_shards(layout)
         if not layout:
             return
