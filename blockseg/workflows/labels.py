@@ -15,12 +15,12 @@ from blockseg.stages.labels.centres import BlockCentres, CentresConfig, MergeCen
 from blockseg.stages.labels.component_blocks import ComponentBlocks, ComponentBlocksConfig
 from blockseg.stages.labels.components import (
     Components,
-    MergeAssignments,
     MergeAssignmentsConfig,
     MergeFaces,
     MergeFacesConfig,
     WriteComponents,
     WriteComponentTable,
+    merging,
 )
 from blockseg.stages.labels.in_place import CopyOriginal
 from blockseg.stages.labels.relabel import (
@@ -240,7 +240,7 @@ class ConnectedComponentsWorkflow(_Thresholded):
         pieces, rule = table.sibling("blocks", BlockLabels), (yield from self.rule(context, source))
         yield ComponentBlocks(context, **rule, output=pieces)
         yield MergeFaces(context, pieces=pieces, output=table.contacts)
-        yield MergeAssignments(context, contacts=table.contacts, output=table)
+        yield merging(context, table)
         around = yield from ids_around(context, output)
         if self.assignment_key:
             rows = Rows(Location(output.path, self.assignment_key))

@@ -14,6 +14,7 @@ from blockseg.stages.costs import rounds
 from blockseg.stages.costs.rounds import Calibrate, OnTiles
 from blockseg.stages.fragments.survey import Survey
 from blockseg.stages.graph.merging import MergeGraph
+from blockseg.stages.labels.components import ROWS_PER_RANGE, LinkComponents
 from blockseg.stages.predict.inference import Inference
 from blockseg.stages.solve.lower_bound import EDGES_PER_TILE
 from blockseg.stages.solve.reduction import ReduceProblem
@@ -30,6 +31,7 @@ _UNEVEN = 2  # the fullest shard against the mean one
 _NODES_PER_RANGE = 2_000_000
 _BYTES_PER_NODE, _BYTES_PER_TILE_EDGE, _BYTES_PER_REDUCED_EDGE = 200, 64, 13
 _ROUNDS_TILE = rounds.EDGES_PER_TILE, 300  # with the bytes for each, those in its margin included
+_USUAL_ROUNDS, _ROWS_PER_PIECE = 2, 2
 _HIERARCHY = (SolveSubproblems, ReduceProblem, SolveGlobal)
 
 
@@ -178,6 +180,10 @@ class Estimate:
         rows = self.graph.nodes if self.graph else self.fragments
         if isinstance(stage, Calibrate):
             return replace(work, units=1, cpu_seconds=found.job_seconds, disk_bytes=found.disk_bytes)
+        if isinstance(stage, LinkComponents):  # cut-outs do not touch, so only their number of pieces tells
+            pieces = self.scale * sum(each.summary.get("pieces", 0) for each in self.sample.stages)
+            is_needed = stage.round < _USUAL_ROUNDS and _ROWS_PER_PIECE * pieces > ROWS_PER_RANGE
+            return Work(None if is_needed else 0)
         if stage.unit_name == "range" and rows is not None:
             units, size = math.ceil(max(rows, 1) / _NODES_PER_RANGE), _BYTES_PER_NODE * min(rows, _NODES_PER_RANGE)
         elif not self.graph:

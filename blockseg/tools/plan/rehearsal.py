@@ -132,7 +132,10 @@ def _as_run(step: Step) -> Iterator[Stage]:
     """Yield all the stages that the step could have had, the last of them as it did run."""
     *before, last = unrolled([step])
     yield from before
-    yield step.then(last.outputs()[0].attrs["scales"]) if isinstance(step, Repeat) else last
+    if isinstance(step, Repeat):
+        firsts = (step.round(number)[0] for number in range(step.most))
+        last = step.then(sum(stage.context.folder.receipt(stage.key).exists() for stage in firsts))
+    yield last
 
 
 def _measured(stage: Stage) -> Measured:
