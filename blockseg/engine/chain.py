@@ -43,7 +43,7 @@ class Chain:
     def __init__(self, context: Context, steps: Iterable[Step], retired: Sequence[Rows] = ()) -> None:
         """`retired` arrays belong to an earlier result and would pass for part of this one, so they go."""
         self.context, self.folder = context, context.folder
-        self.steps = [each for step in steps for each in (with_copies(step) if isinstance(step, Stage) else [step])]
+        self.steps = [each for step in steps for each in (self._steps_of(step) if isinstance(step, Stage) else [step])]
         self.stages = list(unrolled(self.steps))
         self.makers = {output.data.location: stage for stage in self.stages for output in outputs_of(stage)}
         self.retired = [data for data in (*retired, *self._former()) if data.location not in self.makers]
@@ -120,6 +120,9 @@ class Chain:
             if isinstance(data, Store) and data.scratch:
                 data.empty()
 
+    def _steps_of(self, stage: Stage) -> Iterable[Step]:
+        return (each.as_step() for each in with_copies(stage))
+
     def _former(self) -> Iterator[Rows]:
         """Yield the volumes that these stages kept in the run folder before "sharded" was turned on or off."""
         read = {data.location for stage in self.stages for data in stage.inputs()}
@@ -171,8 +174,9 @@ class Chain:
 
     def _make(self, stage: Stage, done: list[Stage]) -> None:
         for maker in self._lost_makers(stage)[-1:]:
-            self._make(maker, done[: done.index(maker)])
-        outputs, is_last = outputs_of(stage), stage is self.stages[-1]
+            place = [each.key for each in done].index(maker.key)
+            self._make(done[place], done[:place])
+        outputs, is_last = outputs_of(stage), stage.key == self.stages[-1].key
         if time.monotonic() > self._inspected + _SECONDS_OF_TRUST:
             self.inspection.look(self._writers_of([each.data for each in outputs if isinstance(each.data, Rows)]))
         if (todo := self._assess(stage)).has_work:

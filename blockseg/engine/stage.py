@@ -77,6 +77,10 @@ class Stage(_Value):
         """Modules of `blockseg.kernels` to compile before the first job."""
         return ()
 
+    def as_step(self) -> "Step":
+        """Return it, or a `Repeat` that ends with it, if some inputs have to be rearranged for it first."""
+        return self
+
     def describe(self, output: Data) -> Any:
         """Return the `Layout` of an array, or attributes of a store, as far as they are known before it exists."""
         return None

@@ -1,7 +1,7 @@
 """Brings the last stages of a finished run up to date. It looks only at the files that it is about to replace."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +10,7 @@ from blockseg.engine.context import Context
 from blockseg.engine.data.prints import parts_of
 from blockseg.engine.driver import manifest
 from blockseg.engine.driver.execution import Todo
+from blockseg.engine.driver.outputs import with_copies
 from blockseg.engine.driver.outputs.arrays import Publish
 from blockseg.engine.stage import Stage
 from blockseg.errors import DataError
@@ -52,6 +53,9 @@ class Update(Chain):
                 f"{output} has been changed since blockseg wrote it, and this edit would replace that: "
                 f"{some_of(edited)}. Keep a copy, and run the command that made it again with --overwrite."
             )
+
+    def _steps_of(self, stage: Stage) -> Iterable[Stage]:
+        return with_copies(stage)
 
     def _todo(self, stage: Stage) -> Todo:
         """Raise if more has changed than an update can mend."""

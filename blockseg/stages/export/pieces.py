@@ -121,6 +121,7 @@ class IndexPieces(MergeRanges):
     chosen: Sequence[int] = ()
 
     name, config_classes = "index_pieces", (IndexConfig,)
+    gathered = _COLUMNS
 
     def rows_of(self, number: int) -> Columns:
         rows = self.tallies.gather(number, _COLUMNS)

@@ -9,11 +9,13 @@ import numpy as np
 
 from blockseg.engine.config.model import Config, resources_for
 from blockseg.engine.data.run_folder import digest
-from blockseg.engine.stage import Stage, reads, writes
+from blockseg.engine.stage import Stage, Step, reads, writes
 from blockseg.errors import DataError, StageError
+from blockseg.kernels.measure.tallies import join, stacked
+from blockseg.stages.measure.bundles import SENDER, through_bundles, with_sightings
 from blockseg.storage.blocks import Grid
 from blockseg.storage.data import Data
-from blockseg.storage.graph.node_index import BlockGraphs, NodeIndex, index_arrays, range_arrays
+from blockseg.storage.graph.node_index import BlockGraphs, NodeIndex, Sightings, index_arrays, range_arrays
 from blockseg.storage.graph.shards import Graph, Numbering
 from blockseg.storage.tables.store import Routes, Store
 from blockseg.storage.tables.table import write_table
@@ -32,14 +34,17 @@ class IndexNodes(Stage):
     unit_name = "range"
     config_classes = (MergeSubGraphsConfig,)
 
+    def as_step(self) -> Step:
+        return through_bundles(self, "blocks", ("ids", "moments"), with_senders=True)
+
     def units(self) -> np.ndarray:
         return np.arange(len(self.blocks.first_ids))
 
     def process(self, unit: int) -> None:
         sightings = [(np.empty(0, np.uint64), np.empty((0, 4)), np.empty(0, np.int64))]
         for block, table, start, stop in self.blocks.stretches(unit):
-            rows = table.rows("ids", start, stop), table.rows("moments", start, stop), np.full(stop - start, block)
-            sightings.append(rows)
+            seen_by = table.rows(SENDER, start, stop) if SENDER in table else np.full(stop - start, block)
+            sightings.append((table.rows("ids", start, stop), table.rows("moments", start, stop), seen_by))
         ids, moments, blocks = map(np.concatenate, zip(*sightings, strict=True))
         del sightings
         ids, nodes = np.unique(ids, return_inverse=True)
@@ -62,12 +67,16 @@ class IndexNodes(Stage):
 
     def finish(self, results: dict[int, Any]) -> dict[str, Any]:
         tables = [self.output[unit] for unit in results]
-        ends = (np.concatenate([table[name] for table in tables]) for name in ("addresses", "senders"))
-        routes = Routes.arrays(*ends)
+        routes = {name: np.empty(0, np.int64) for name in ("addresses", "senders")}
+        for start in range(0, len(tables), 8):  # with scattered ids, each range repeats nearly all routes
+            more = ({name: table[name] for name in routes} for table in tables[start : start + 8])
+            routes = join(stacked([routes, *more]), *routes)
         index = index_arrays(self.output, self.blocks.first_ids)
         write_table(self.output.file("index"), **index, **routes)
         last_ids = [table.rows("ids", count - 1, count)[0] for table in tables if (count := table.length("ids"))]
         self.output.update_attrs({"maxId": int(max(last_ids, default=0))})
+        if self.blocks.attrs.get("bundled"):
+            self.output.update_attrs({"bundled": True})
         return {"nodes": int(index["offsets"][-1])}
 
 
@@ -76,6 +85,7 @@ class MergeGraph(Stage):
 
     blocks: BlockGraphs = reads()
     nodes: NodeIndex = reads()
+    sightings: Sightings | None = reads(default=None)  # `nodes.near` reads them
     given: Graph | None = reads(default=None)
     features: Store | None = writes(default=None)
     graph: Graph | None = writes(default=None)
@@ -91,6 +101,9 @@ class MergeGraph(Stage):
     @cached_property
     def _numbering(self) -> Numbering:
         return Numbering(self.nodes.index["blocks"], self.nodes.index["offsets"])
+
+    def as_step(self) -> Step:
+        return with_sightings(self, self.blocks, self.nodes)
 
     def describe(self, output: Data) -> Any:
         return self.context.facts(self.blocks).get("features") if output is self.features else None
@@ -110,11 +123,11 @@ class MergeGraph(Stage):
         if not self.graph:
             return [len(edges), [], largest]
         own, ids = self._numbering.span(block), self.blocks[block]["ids"]
-        dense = self.nodes.dense(ids)
+        dense = self.nodes.near(block).dense(ids)
         ids = ids[(dense >= own.start) & (dense < own.stop)]
         if self.sanity_checks:
             self._check_shard(block, ids, edges)
-        sizes, centres = self.nodes.columns(ids, "sizes", "centres")
+        sizes, centres = self.nodes.near(block).columns(ids, "sizes", "centres")
         shard = self.graph.write(block, self._numbering, edges, faces=faces, ids=ids, sizes=sizes, centres=centres)
         return [*shard, largest]
 
@@ -125,8 +138,9 @@ class MergeGraph(Stage):
         own = self._numbering.span(block)
         pairs = []
         parts: dict[str, list[np.ndarray]] = {name: [] for name in ("faces", *names)}
-        for table in map(self.blocks.__getitem__, Routes(self.nodes.index).senders(block)):
-            dense = self.nodes.dense(table["ids"])
+        for sender in Routes(self.nodes.index).senders(block):
+            table = self.blocks[sender]
+            dense = self.nodes.near(sender).dense(table["ids"])
             first, second = (dense[ends] for ends in table["edges"].T)
             high = np.maximum(first, second)
             rows = np.flatnonzero((high >= own.start) & (high < own.stop) & (first >= 0) & (second >= 0))

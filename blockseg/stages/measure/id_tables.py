@@ -1,12 +1,13 @@
 """The bases of the two stages that make a table with rows per id: one tallies each block, and one merges by range."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
 
 import numpy as np
 
 from blockseg.engine.block_stage import BlockStage
-from blockseg.engine.stage import Stage, Worker, reads, writes
+from blockseg.engine.stage import Stage, Step, Worker, reads, writes
+from blockseg.stages.measure.bundles import through_bundles
 from blockseg.storage.blocks import Block
 from blockseg.storage.data import Labels
 from blockseg.storage.tables.id_tables import Columns, IdTable, Tallies
@@ -38,6 +39,10 @@ class MergeRanges(Stage):
     output: IdTable = writes()
 
     unit_name = "range"
+    gathered: ClassVar[Sequence[str]] = ()  # the columns that it reads, if not all
+
+    def as_step(self) -> Step:
+        return through_bundles(self, "tallies", self.gathered)
 
     def rows_of(self, number: int) -> Columns:
         """Return the table's rows for one range, sorted by `ids`."""

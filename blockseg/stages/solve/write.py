@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 
 from blockseg.engine.config.model import resources_for
-from blockseg.engine.stage import Worker, reads
+from blockseg.engine.stage import Step, Worker, reads
 from blockseg.errors import warn
 from blockseg.stages.labels.writing import Relabelling, largest_in, shifted
+from blockseg.stages.measure.bundles import SolvedNodes, with_solved_nodes
 from blockseg.stages.measure.rows import RowsWriter, is_dense
 from blockseg.stages.review.edits import COUNT, Edits, behind, noting, plain
 from blockseg.stages.solve.whole import check_solution
@@ -22,9 +23,13 @@ AssignmentsConfig = resources_for("write_assignments", "writing the table from f
 class WriteAssignments(RowsWriter):
     solution: Solution = reads()
     around: Store | None = reads(default=None)
+    solved: SolvedNodes | None = reads(default=None)
     edits: Edits | None = None
 
     config_classes = (AssignmentsConfig,)
+
+    def as_step(self) -> Step:
+        return with_solved_nodes(self, self.solution, self.output)
 
     @property
     def shows_edits(self) -> bool:
@@ -51,12 +56,18 @@ class WriteAssignments(RowsWriter):
     def rows(self, start: int, stop: int) -> np.ndarray:
         nodes, is_sparse = self.solution.nodes, len(self.shape()) == 2
         ids = nodes.rows("ids", *((start, stop) if is_sparse else map(nodes.rows_below, (start, stop))))
-        segments = shifted(self.edited.of_fragments(ids), self.around)
+        segments = shifted(self._segments_of(ids), self.around)
         if is_sparse:
             return np.column_stack([ids, segments])
         rows = np.zeros(stop - start, np.uint64)
         rows[ids - np.uint64(start)] = segments
         return rows
+
+    def _segments_of(self, ids: np.ndarray) -> np.ndarray:
+        if not (self.solved and len(ids)):
+            return self.edited.of_fragments(ids)
+        nodes, segments = self.solved.from_to(ids[0], ids[-1])
+        return self.edits.corrections.of_nodes(nodes, segments) if self.edits else segments
 
     def attrs(self) -> dict[str, Any]:
         layout = "dense" if len(self.shape()) == 1 else "sparse"
@@ -97,7 +108,7 @@ class WriteSegmentation(Relabelling):
         check_solution(data)
 
     def new_ids(self, ids: np.ndarray, block: Block) -> np.ndarray:
-        segments = (self.edits.now if self.edits else self.solution).of_fragments(ids)
+        segments = (self.edits.now if self.edits else self.solution).of_fragments(ids, block.id)
         return self.with_missing(ids, segments, segments == 0, f"The solution in {self.solution.location.path}")
 
     def finish(self, results: dict[int, Any]) -> dict[str, Any]:

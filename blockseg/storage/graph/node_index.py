@@ -5,11 +5,12 @@ The index is split by fragment id into ranges. A range's table is written before
 each node a `slot`, its place when the range is sorted by block; `shifts`, one per range and block, complete them.
 """
 
-from functools import cached_property
+from dataclasses import dataclass
+from functools import cached_property, reduce
 
 import numpy as np
 
-from blockseg.storage.tables.id_tables import IdTable, Tallies
+from blockseg.storage.tables.id_tables import IdTable, Tallies, needs_bundles
 from blockseg.storage.tables.store import Store
 from blockseg.storage.tables.table import Table
 
@@ -36,6 +37,55 @@ class NodeIndex(IdTable):
             dense[places] = slots + shifts[np.searchsorted(np.cumsum(table["counts"]), slots, "right")]
         return dense
 
+    @property
+    def is_scattered(self) -> bool:
+        """Whether each range has nodes of very many blocks."""
+        return needs_bundles(*map(self.index.length, ("shifts", "blocks", "first_ids")))
+
+    @cached_property
+    def sightings(self) -> "Sightings":
+        return self.sibling("sightings", Sightings)
+
+    @cached_property
+    def _first_blocks(self) -> np.ndarray | None:
+        return self.sightings["index"]["first_blocks"] if self.attrs.get("bundled") else None
+
+    def near(self, block: int) -> "NodeIndex | _Seen":
+        """Return an index that gives the same answers, and reads little for the ids that this block saw."""
+        if self._first_blocks is None:
+            return self
+        bundle = max(int(np.searchsorted(self._first_blocks, block, "right")) - 1, 0)
+        return _Seen(self, self.sightings[bundle], block)
+
+
+class Sightings(Store):
+    """What the index says of each id that a block saw, in a parcel per block. Only scattered ids need it."""
+
+    COLUMNS = ("ids", "dense", "sizes", "centres")
+
+
+@dataclass(frozen=True)
+class _Seen:
+    nodes: NodeIndex
+    table: Table
+    block: int
+
+    def dense(self, ids: np.ndarray) -> np.ndarray:
+        return self.columns(ids, "dense")[0]
+
+    def columns(self, ids: np.ndarray, *names: str) -> list[np.ndarray]:
+        seen, *stored = self.table.parcel(self.block, "ids", *names)
+        rows = np.searchsorted(seen, ids)
+        is_other = rows == np.searchsorted(seen, ids, "right")
+        rows[is_other] = len(seen) + np.arange(is_other.sum())
+        return [
+            np.concatenate(pair)[rows] for pair in zip(stored, look_up(self.nodes, ids[is_other], *names), strict=True)
+        ]
+
+
+def look_up(nodes: NodeIndex, ids: np.ndarray, *names: str) -> list[np.ndarray]:
+    return [nodes.dense(ids) if name == "dense" else nodes.columns(ids, name)[0] for name in names]
+
 
 def range_arrays(ids: np.ndarray, owners: np.ndarray) -> dict[str, np.ndarray]:
     """Return the arrays of one range's table, from its sorted fragment ids and the block that owns each."""
@@ -48,17 +98,21 @@ def range_arrays(ids: np.ndarray, owners: np.ndarray) -> dict[str, np.ndarray]:
 def index_arrays(store: Store, first_ids: np.ndarray) -> dict[str, np.ndarray]:
     """Number the nodes of all ranges. Return the arrays of the index, which also list the blocks that own nodes."""
     tables = [store[number] for number in range(len(first_ids))]
-    counts_of = [table["counts"] for table in tables]
-    owners, counts = np.concatenate([table["owners"] for table in tables]), np.concatenate(counts_of)
-    order = np.argsort(owners, kind="stable")
-    firsts = np.empty_like(counts)
-    firsts[order] = np.cumsum(counts[order]) - counts[order]
-    blocks, starts = np.unique(owners[order], return_index=True)
+    blocks = reduce(np.union1d, (table["owners"] for table in tables))
+    shifts_before = np.cumsum([0, *(table.length("owners") for table in tables)])
+    shifts, totals = np.empty(shifts_before[-1], np.int64), np.zeros(len(blocks), np.int64)
+    for table, own in zip(tables, np.split(shifts, shifts_before[1:-1]), strict=True):
+        places, counts = np.searchsorted(blocks, table["owners"]), table["counts"]
+        own[:] = totals[places] - (np.cumsum(counts) - counts)
+        totals[places] += counts
+    offsets = np.r_[0, np.cumsum(totals)]
+    for table, own in zip(tables, np.split(shifts, shifts_before[1:-1]), strict=True):
+        own += offsets[np.searchsorted(blocks, table["owners"])]
     return {
         "first_ids": first_ids,
-        "nodes_before": np.cumsum([0, *(each.sum() for each in counts_of)]),
-        "shifts": firsts - np.concatenate([np.cumsum(each) - each for each in counts_of]),
-        "shifts_before": np.cumsum([0, *map(len, counts_of)]),
+        "nodes_before": np.cumsum([0, *(table.length("ids") for table in tables)]),
+        "shifts": shifts,
+        "shifts_before": shifts_before,
         "blocks": blocks,
-        "offsets": np.r_[firsts[order][starts], counts.sum()],
+        "offsets": offsets,
     }

@@ -121,8 +121,9 @@ class Solution(Store):
         segments[open_rows] = self["labels"].take("labels", nodes).astype(np.int64) + first
         return segments
 
-    def of_fragments(self, ids: np.ndarray) -> np.ndarray:
-        """Return 0 for an id that is no node."""
-        nodes, segments = self.nodes.dense(ids), np.zeros(len(ids), np.uint64)
+    def of_fragments(self, ids: np.ndarray, block: int | None = None) -> np.ndarray:
+        """Return 0 for an id that is no node. It can be much quicker if told the block that they are from."""
+        index = self.nodes if block is None else self.nodes.near(block)
+        nodes, segments = index.dense(ids), np.zeros(len(ids), np.uint64)
         segments[nodes >= 0] = self.of_nodes(nodes[nodes >= 0])
         return segments

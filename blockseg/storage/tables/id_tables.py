@@ -7,7 +7,7 @@ range then gathers and merges its rows from the units.
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -15,8 +15,15 @@ from blockseg.storage.tables.store import Store, runs
 from blockseg.storage.tables.table import Table, write_table
 
 SAMPLES_PER_RANGE = 100
+_MOST_GAPS, _LEAST_GAP = 15, 1 / 4096  # of a unit's span of ids
+_READS_PER_UNIT = 8  # up to which bundles cost more than they save
 
 Columns = dict[str, np.ndarray]
+
+
+def needs_bundles(reads: int, units: int, ranges: int) -> bool:
+    """Say whether so many ranges read from each unit that they had better read from bundles as large as a range."""
+    return reads > _READS_PER_UNIT * units + ranges**2
 
 
 class Tallies(Store):
@@ -25,24 +32,35 @@ class Tallies(Store):
     units_column, rows_per_sample = "units", 10_000
 
     def write(self, unit: int, rows: Columns) -> list[Any]:
-        """Return what `finish` needs of the unit: its lowest and highest id, and a sample of them all."""
+        """Return what `finish` needs of the unit: the lowest and highest id of each cluster of ids, and a sample.
+
+        The background and the ids of neighbouring blocks lie far from a block's own, with whole ranges in between.
+        """
         write_table(self.file(unit), **rows)
         if not len(ids := rows["ids"]):
             return []
-        lowest = ids[(ids != 0).argmax()]  # 0 is in most blocks, which would then all seem to reach into each range
-        return [lowest, ids[-1], *ids[unit * 7919 % self.rows_per_sample :: self.rows_per_sample]]
+        gaps, least = np.diff(ids), max(_LEAST_GAP * int(ids[-1] - ids[(ids != 0).argmax()]), 1)
+        wide = np.flatnonzero((gaps > least) | ((ids[:-1] == 0) & (gaps > 0)))
+        cuts = np.sort(wide[np.argsort(gaps[wide])[-_MOST_GAPS:]])
+        sample = ids[unit * 7919 % self.rows_per_sample :: self.rows_per_sample]
+        return [ids[np.r_[0, cuts + 1]].tolist(), ids[np.r_[cuts, -1]].tolist(), *sample]
 
-    def finish(self, sketches: Mapping[int, Sequence[int]]) -> None:
-        filled = {unit: sketch for unit, sketch in sketches.items() if sketch}
+    def finish(self, sketches: Mapping[int, Sequence[Any]], first_ids: np.ndarray | None = None) -> None:
+        filled = {unit: _clustered(sketch) for unit, sketch in sorted(sketches.items()) if sketch}
         if not filled and self.file(unit := min(sketches, default=0)).exists():  # it tells the types of the columns
-            filled = {unit: [0, 0]}
+            filled = {unit: [[0], [0]]}
         samples = np.sort(np.fromiter((sample for sketch in filled.values() for sample in sketch[2:]), np.uint64))
+        if first_ids is None:
+            first_ids = np.unique(np.r_[np.zeros(1, np.uint64), samples[SAMPLES_PER_RANGE::SAMPLES_PER_RANGE]])
+        members, sizes = np.fromiter(filled, np.int64), np.array([len(each) - 2 for each in filled.values()], np.int64)
+        lowest, highest = (np.fromiter((x for each in filled.values() for x in each[i]), np.uint64) for i in (0, 1))
         write_table(
             self.file("index"),
-            **{self.units_column: np.fromiter(filled, np.int64)},
-            lowest=np.array([sketch[0] for sketch in filled.values()], np.uint64),
-            highest=np.array([sketch[1] for sketch in filled.values()], np.uint64),
-            first_ids=np.unique(np.r_[np.zeros(1, np.uint64), samples[SAMPLES_PER_RANGE::SAMPLES_PER_RANGE]]),
+            **{self.units_column: np.repeat(members, [len(sketch[0]) for sketch in filled.values()])},
+            lowest=lowest,
+            highest=highest,
+            first_ids=first_ids,
+            first_units=members[np.unique((np.cumsum(sizes) - sizes) // SAMPLES_PER_RANGE, return_index=True)[1]],
         )
 
     @property
@@ -50,13 +68,40 @@ class Tallies(Store):
         """The lowest id that each range could hold."""
         return self["index"]["first_ids"]
 
+    @property
+    def first_units(self) -> np.ndarray:
+        """The unit with which each bundle begins. An index of the first release has none."""
+        return index["first_units"] if "first_units" in (index := self["index"]) else np.empty(0, np.int64)
+
+    @property
+    def is_scattered(self) -> bool:
+        index, first_ids = self["index"], self.first_ids
+        first, last = (np.searchsorted(first_ids, index[name], "right") for name in ("lowest", "highest"))
+        is_same = np.diff(index[self.units_column]) == 0
+        reads = np.sum(last - first + 1) - np.sum(is_same & (first[1:] == last[:-1]))
+        return len(self.first_units) > 0 and needs_bundles(int(reads), int(1 + np.sum(~is_same)), len(first_ids))
+
+    @property
+    def bundles(self) -> Self:
+        """The same rows with a bundle as the unit, which are made only if they are scattered."""
+        return self.sibling("bundles", type(self))
+
+    def bundle(self, number: int) -> list[int]:
+        """Return the units of one bundle."""
+        units = np.unique(self["index"][self.units_column])
+        return units[np.searchsorted(self.first_units, units, "right") - 1 == number].tolist()
+
     def stretches(self, number: int) -> Iterator[tuple[int, Table, int, int]]:
         """Yield the unit, its table, and the first and end row of each part of one range."""
-        index = self["index"]
         low, *end = self.first_ids[number : number + 2]
-        high = end[0] - np.uint64(1) if end else np.uint64(2**64 - 1)
-        units = index[self.units_column]
-        for unit in units[(index["highest"] >= low) & ((index["lowest"] <= high) | (low == 0))].tolist():
+        return self.between(low, end[0] - np.uint64(1) if end else np.uint64(2**64 - 1))
+
+    def between(self, low: np.uint64, high: np.uint64) -> Iterator[tuple[int, Table, int, int]]:
+        """The same for any ids, up to and with `high`."""
+        index = self["index"]
+        hides_zero = low == 0 and "first_units" not in index
+        meets = (index["highest"] >= low) & ((index["lowest"] <= high) | hides_zero)
+        for unit in np.unique(index[self.units_column][meets]).tolist():
             table = self[unit]
             yield unit, table, int(table.search("ids", low)), int(table.search("ids", high, "right"))
 
@@ -66,7 +111,7 @@ class Tallies(Store):
 
     def batches(self, number: int, names: Sequence[str], size: float) -> Iterator[Columns]:
         """Yield the rows of one range, each time those of as many units as give `size` rows."""
-        first = self[self["index"]["units"][0]]
+        first = self[self["index"][self.units_column][0]]
         parts, count = [[first.rows(name, 0, 0) for name in names]], 0
         for _, table, start, stop in self.stretches(number):
             if count >= size:
@@ -75,6 +120,11 @@ class Tallies(Store):
             parts.append([table.rows(name, start, stop) for name in names])
             count += stop - start
         yield dict(zip(names, map(np.concatenate, zip(*parts, strict=True)), strict=True))
+
+
+def _clustered(sketch: Sequence[Any]) -> Sequence[Any]:
+    """A run that the first release began has sketches with one cluster, which leaves out 0."""
+    return sketch if isinstance(sketch[0], Sequence) else [[0, sketch[0]], [0, sketch[1]], *sketch[2:]]
 
 
 class IdTable(Store):

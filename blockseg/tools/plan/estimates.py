@@ -15,6 +15,7 @@ from blockseg.stages.costs.rounds import Calibrate, OnTiles
 from blockseg.stages.fragments.survey import Survey
 from blockseg.stages.graph.merging import MergeGraph
 from blockseg.stages.labels.components import ROWS_PER_RANGE, LinkComponents
+from blockseg.stages.measure.bundles import Detour
 from blockseg.stages.predict.inference import Inference
 from blockseg.stages.solve.lower_bound import EDGES_PER_TILE
 from blockseg.stages.solve.reduction import ReduceProblem
@@ -132,6 +133,9 @@ class Estimate:
             levels.append(levels[-1].reduced())
         self.scales, peak = len(levels) - 1 if levels else None, 0.0
         for position, stage in enumerate(self.stages):
+            if isinstance(stage, Detour):  # no cut-out shows whether ids are scattered
+                yield Work(0)
+                continue
             if isinstance(stage, Inference):
                 seconds, gigabytes, sizes = stage.forecast()
                 yield Work(len(stage.units()), seconds, 0, gigabytes, 0, sizes)

@@ -123,8 +123,9 @@ def _moved(workflow: Workflow, folder: Path, overrides: Mapping[str, Any]) -> An
 
 def _is_harmless(step: Step, folder: Path) -> bool:
     """Say whether it neither writes outside the folder nor reads a whole stored graph."""
-    stage = next(unrolled([step]))
-    places = [*stage.outputs(), *(data for data in stage.inputs() if isinstance(data, Store))]
+    stages = list(unrolled([step]))
+    places = [data for stage in stages for data in stage.outputs()]
+    places += [data for stage in stages for data in stage.inputs() if isinstance(data, Store)]
     return all(Path(data.location.path).is_relative_to(folder) for data in places)
 
 
