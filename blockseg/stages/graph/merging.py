@@ -12,11 +12,12 @@ from blockseg.engine.data.run_folder import digest
 from blockseg.engine.stage import Stage, Step, reads, writes
 from blockseg.errors import DataError, StageError
 from blockseg.kernels.measure.tallies import join, stacked
-from blockseg.stages.measure.bundles import SENDER, through_bundles, with_sightings
+from blockseg.stages.measure.bundles import through_bundles, with_sightings
 from blockseg.storage.blocks import Grid
 from blockseg.storage.data import Data
-from blockseg.storage.graph.node_index import BlockGraphs, NodeIndex, Sightings, index_arrays, range_arrays
+from blockseg.storage.graph.node_index import BlockGraphs, NodeIndex, index_arrays, range_arrays
 from blockseg.storage.graph.shards import Graph, Numbering
+from blockseg.storage.tables.id_tables import SENDERS
 from blockseg.storage.tables.store import Routes, Store
 from blockseg.storage.tables.table import write_table
 
@@ -35,7 +36,7 @@ class IndexNodes(Stage):
     config_classes = (MergeSubGraphsConfig,)
 
     def as_step(self) -> Step:
-        return through_bundles(self, "blocks", ("ids", "moments"), with_senders=True)
+        return through_bundles(self, "blocks", ("ids", "moments"))
 
     def units(self) -> np.ndarray:
         return np.arange(len(self.blocks.first_ids))
@@ -43,7 +44,7 @@ class IndexNodes(Stage):
     def process(self, unit: int) -> None:
         sightings = [(np.empty(0, np.uint64), np.empty((0, 4)), np.empty(0, np.int64))]
         for block, table, start, stop in self.blocks.stretches(unit):
-            seen_by = table.rows(SENDER, start, stop) if SENDER in table else np.full(stop - start, block)
+            seen_by = table.rows(SENDERS, start, stop) if SENDERS in table else np.full(stop - start, block)
             sightings.append((table.rows("ids", start, stop), table.rows("moments", start, stop), seen_by))
         ids, moments, blocks = map(np.concatenate, zip(*sightings, strict=True))
         del sightings
@@ -74,9 +75,7 @@ class IndexNodes(Stage):
         index = index_arrays(self.output, self.blocks.first_ids)
         write_table(self.output.file("index"), **index, **routes)
         last_ids = [table.rows("ids", count - 1, count)[0] for table in tables if (count := table.length("ids"))]
-        self.output.update_attrs({"maxId": int(max(last_ids, default=0))})
-        if self.blocks.attrs.get("bundled"):
-            self.output.update_attrs({"bundled": True})
+        self.output.update_attrs({"maxId": int(max(last_ids, default=0))} | self.blocks.origin)
         return {"nodes": int(index["offsets"][-1])}
 
 
@@ -85,7 +84,7 @@ class MergeGraph(Stage):
 
     blocks: BlockGraphs = reads()
     nodes: NodeIndex = reads()
-    sightings: Sightings | None = reads(default=None)  # `nodes.near` reads them
+    sightings: Store | None = reads(default=None)  # `nodes.look_up` reads them
     given: Graph | None = reads(default=None)
     features: Store | None = writes(default=None)
     graph: Graph | None = writes(default=None)
@@ -103,7 +102,7 @@ class MergeGraph(Stage):
         return Numbering(self.nodes.index["blocks"], self.nodes.index["offsets"])
 
     def as_step(self) -> Step:
-        return with_sightings(self, self.blocks, self.nodes)
+        return with_sightings(self, self.blocks, self.nodes, ("dense", "sizes", "centres"))
 
     def describe(self, output: Data) -> Any:
         return self.context.facts(self.blocks).get("features") if output is self.features else None
@@ -123,11 +122,11 @@ class MergeGraph(Stage):
         if not self.graph:
             return [len(edges), [], largest]
         own, ids = self._numbering.span(block), self.blocks[block]["ids"]
-        dense = self.nodes.near(block).dense(ids)
+        (dense,) = self.nodes.look_up(ids, "dense", near=block)
         ids = ids[(dense >= own.start) & (dense < own.stop)]
         if self.sanity_checks:
             self._check_shard(block, ids, edges)
-        sizes, centres = self.nodes.near(block).columns(ids, "sizes", "centres")
+        sizes, centres = self.nodes.look_up(ids, "sizes", "centres", near=block)
         shard = self.graph.write(block, self._numbering, edges, faces=faces, ids=ids, sizes=sizes, centres=centres)
         return [*shard, largest]
 
@@ -140,7 +139,7 @@ class MergeGraph(Stage):
         parts: dict[str, list[np.ndarray]] = {name: [] for name in ("faces", *names)}
         for sender in Routes(self.nodes.index).senders(block):
             table = self.blocks[sender]
-            dense = self.nodes.near(sender).dense(table["ids"])
+            (dense,) = self.nodes.look_up(table["ids"], "dense", near=sender)
             first, second = (dense[ends] for ends in table["edges"].T)
             high = np.maximum(first, second)
             rows = np.flatnonzero((high >= own.start) & (high < own.stop) & (first >= 0) & (second >= 0))

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from blockseg.engine.config.model import Config, resources_for
-from blockseg.engine.stage import reads
+from blockseg.engine.stage import Step, reads
 from blockseg.errors import DataError
 from blockseg.kernels.measure.tallies import Runs, count_voxels, join
 from blockseg.stages.labels.writing import FindLabelingConfig, FindUniquesConfig, Relabelling, WriteConfig, shifted
 from blockseg.stages.maps import Map
+from blockseg.stages.measure.bundles import with_sightings
 from blockseg.stages.measure.id_tables import MergeRanges, TallyBlocks
 from blockseg.stages.measure.rows import RowsWriter
 from blockseg.storage import Volume
@@ -103,6 +104,10 @@ class WriteListed(Relabelling):
     table: IdTable = reads()
     relabel: bool = True
     kind: type[Config] | None = None  # the config of the size filter that it is
+    sightings: Store | None = reads(default=None)  # `table.look_up` reads them
+
+    def as_step(self) -> Step:
+        return with_sightings(self, self.table.tallies, self.table, ("rows",))
 
     @property
     def name(self) -> str:
@@ -117,7 +122,7 @@ class WriteListed(Relabelling):
         return self.relabel
 
     def new_ids(self, ids: np.ndarray, block: Block) -> np.ndarray:
-        rows = self.table.find(ids)
+        (rows,) = self.table.look_up(ids, "rows", near=block.id)
         return ((rows + _first_new_id(self.table)).astype(np.uint64) if self.relabel else ids) * (rows >= 0)
 
 

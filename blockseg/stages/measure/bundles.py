@@ -14,14 +14,11 @@ from blockseg.engine.config.model import Config
 from blockseg.engine.stage import Repeat, Settings, Stage, reads, writes
 from blockseg.kernels.measure.tallies import stacked
 from blockseg.storage.data import Rows
-from blockseg.storage.graph.node_index import BlockGraphs, NodeIndex, Sightings, look_up
 from blockseg.storage.graph.problem import Solution
 from blockseg.storage.graph.shards import Numbering
-from blockseg.storage.tables.id_tables import Columns, Tallies
+from blockseg.storage.tables.id_tables import BUNDLED, SENDERS, Columns, IdTable, Tallies
 from blockseg.storage.tables.store import Routes, Store
 from blockseg.storage.tables.table import write_parcels, write_table
-
-SENDER = "senders"  # the column that says which block a row is from
 
 
 class Detour(Stage):
@@ -34,7 +31,7 @@ class Detour(Stage):
 
     @property
     def name(self) -> str:
-        return f"{self.of.name}_{self.purpose}"
+        return f"{self.of.title}_{self.purpose}"
 
     @property
     def config_classes(self) -> Sequence[type[Config]]:
@@ -59,7 +56,6 @@ class BundleTallies(Detour):
     tallies: Tallies = reads()
     output: Tallies = writes()
     columns: Sequence[str]  # all, if there are none
-    with_senders: bool
 
     purpose = "bundles"
 
@@ -68,41 +64,41 @@ class BundleTallies(Detour):
 
     def _rows_of(self, unit: int) -> Columns:
         table = self.tallies[unit]
-        rows = {name: table[name] for name in self.columns or table}
-        return rows | ({SENDER: np.full(len(rows["ids"]), unit)} if self.with_senders else {})
+        return {name: table[name] for name in self.columns or table} | {SENDERS: np.full(table.length("ids"), unit)}
 
     def process(self, unit: int) -> list[Any]:
         return self.output.write(unit, _by_id(stacked(list(map(self._rows_of, self.tallies.bundle(unit))))))
 
     def finish(self, results: dict[int, Any]) -> None:
         self.output.finish(results, self.tallies.first_ids)
-        self.output.update_attrs({"bundled": True})
+        self.output.update_attrs({BUNDLED: True})
 
 
-def through_bundles(stage: Stage, field: str, columns: Sequence[str], *, with_senders: bool = False) -> Repeat:
+def through_bundles(stage: Stage, field: str, columns: Sequence[str]) -> Repeat:
     """Return the step of a stage that gathers these columns, by range, from the tallies in one of its fields."""
     tallies: Tallies = getattr(stage, field)
     stores: dict[str, Any] = {"tallies": tallies, "output": tallies.bundles}
-    bundling = BundleTallies(stage.context, of=stage, **stores, columns=columns, with_senders=with_senders)
+    bundling = BundleTallies(stage.context, of=stage, **stores, columns=columns)
     return _if(lambda: tallies.is_scattered, [bundling], **{field: bundling.output})
 
 
-class LookUpNodes(Detour):
+class LookUp(Detour):
     """Answers for the ids of one range, in a parcel for each bundle that saw any."""
 
-    blocks: BlockGraphs = reads()
-    nodes: NodeIndex = reads()
+    tallies: Tallies = reads()
+    table: IdTable = reads()
     output: Store = writes()
+    columns: Sequence[str]
 
     unit_name, purpose = "range", "look_up"
 
     def units(self) -> np.ndarray:
-        return np.arange(len(self.blocks.first_ids))
+        return np.arange(len(self.tallies.first_ids))
 
     def process(self, unit: int) -> list[int]:
-        rows, names = self.blocks.bundles.gather(unit, ("ids", SENDER)), Sightings.COLUMNS[1:]
-        rows |= zip(names, look_up(self.nodes, rows["ids"], *names), strict=True)
-        bundles = np.searchsorted(self.blocks.first_units, rows[SENDER], "right") - 1
+        rows = self.tallies.bundles.gather(unit, ("ids", SENDERS))
+        rows |= zip(self.columns, self.table.look_up(rows["ids"], *self.columns), strict=True)
+        bundles = np.searchsorted(self.tallies.first_units, rows[SENDERS], "right") - 1
         return write_parcels(self.output.file(unit), bundles, **rows)
 
     def finish(self, results: dict[int, Any]) -> None:
@@ -112,33 +108,32 @@ class LookUpNodes(Detour):
 class SortSightings(Detour):
     """Sorts the answers for one bundle by block."""
 
-    blocks: BlockGraphs = reads()
+    tallies: Tallies = reads()
     answers: Store = reads()
-    output: Sightings = writes()
+    output: Store = writes()
+    columns: Sequence[str]
 
     purpose = "sightings"
 
     def units(self) -> np.ndarray:
-        return np.arange(len(self.blocks.first_units))
+        return np.arange(len(self.tallies.first_units))
 
     def process(self, unit: int) -> None:
-        ranges = Routes(self.answers["index"]).senders(unit)
-        parcels = (self.answers[number].parcel(unit, SENDER, *Sightings.COLUMNS) for number in ranges)
+        names, ranges = ("ids", *self.columns), Routes(self.answers["index"]).senders(unit)
+        parcels = (self.answers[number].parcel(unit, SENDERS, *names) for number in ranges)
         blocks, *columns = map(np.concatenate, zip(*parcels, strict=True))
-        write_parcels(self.output.file(unit), blocks, **dict(zip(Sightings.COLUMNS, columns, strict=True)))
+        write_parcels(self.output.file(unit), blocks, **dict(zip(names, columns, strict=True)))
 
     def finish(self, results: dict[int, Any]) -> None:
-        write_table(self.output.file("index"), first_blocks=self.blocks.first_units)
+        write_table(self.output.file("index"), first_units=self.tallies.first_units)
 
 
-def with_sightings(stage: Stage, blocks: BlockGraphs, nodes: NodeIndex) -> Repeat:
-    """Return the step of a stage that looks up the ids of each block."""
-    answers, context = nodes.sibling("answers", Store), stage.context
-    detour = [
-        LookUpNodes(context, of=stage, blocks=blocks, nodes=nodes, output=answers),
-        SortSightings(context, of=stage, blocks=blocks, answers=answers, output=nodes.sightings),
-    ]
-    return _if(lambda: nodes.attrs.get("bundled", False), detour, sightings=nodes.sightings)
+def with_sightings(stage: Stage, tallies: Tallies, table: IdTable, columns: Sequence[str]) -> Repeat:
+    """Return the step of a stage that looks up these columns for each block, in the table merged from `tallies`."""
+    common: dict[str, Any] = {"of": stage, "tallies": tallies, "columns": columns}
+    looking = LookUp(stage.context, **common, table=table, output=table.sibling("answers", Store))
+    sorting = SortSightings(stage.context, **common, answers=looking.output, output=table.sightings)
+    return _if(lambda: BUNDLED in table.attrs, [looking, sorting], sightings=sorting.output)
 
 
 class SolvedNodes(Tallies):

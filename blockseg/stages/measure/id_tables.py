@@ -59,5 +59,6 @@ class MergeRanges(Stage):
     def finish(self, results: dict[int, Any]) -> dict[str, Any]:
         counts, largest_ids, largest_labels = zip(*results.values(), strict=True)
         write_table(self.output.file("index"), first_ids=self.tallies.first_ids, rows_before=np.cumsum([0, *counts]))
-        self.output.update_attrs({"maxId": max(largest_ids), "largest_label": max(largest_labels)})
+        largest = {"maxId": max(largest_ids), "largest_label": max(largest_labels)}
+        self.output.update_attrs(largest | self.tallies.origin)
         return {"rows": sum(counts)}

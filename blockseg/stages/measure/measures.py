@@ -13,7 +13,7 @@ from blockseg.stages.measure.rows import CsvWriter, Reader
 from blockseg.storage import Volume
 from blockseg.storage.blocks import Block
 from blockseg.storage.data import Dataset
-from blockseg.storage.tables.id_tables import Columns
+from blockseg.storage.tables.id_tables import SENDERS, Columns
 from blockseg.storage.volumes.labels import read_labels
 
 
@@ -54,7 +54,8 @@ class MergeMeasures(MergeMorphology):
     name = "merge_measures"
 
     def rows_of(self, number: int) -> Columns:
-        parts = self.tallies.gather(number, list(self.tallies[self.tallies["index"]["units"][0]]))
+        names = [name for name in self.tallies[self.tallies["index"]["units"][0]] if name != SENDERS]
+        parts = self.tallies.gather(number, names)
         order = np.lexsort((-parts.pop("depths"), parts["ids"]))
         points = parts.pop("points")[order[first_rows(parts["ids"][order])]]
         with np.errstate(invalid="ignore"):  # an image may hold NaN

@@ -5,7 +5,6 @@ The index is split by fragment id into ranges. A range's table is written before
 each node a `slot`, its place when the range is sorted by block; `shifts`, one per range and block, complete them.
 """
 
-from dataclasses import dataclass
 from functools import cached_property, reduce
 
 import numpy as np
@@ -42,49 +41,8 @@ class NodeIndex(IdTable):
         """Whether each range has nodes of very many blocks."""
         return needs_bundles(*map(self.index.length, ("shifts", "blocks", "first_ids")))
 
-    @cached_property
-    def sightings(self) -> "Sightings":
-        return self.sibling("sightings", Sightings)
-
-    @cached_property
-    def _first_blocks(self) -> np.ndarray | None:
-        return self.sightings["index"]["first_blocks"] if self.attrs.get("bundled") else None
-
-    def near(self, block: int) -> "NodeIndex | _Seen":
-        """Return an index that gives the same answers, and reads little for the ids that this block saw."""
-        if self._first_blocks is None:
-            return self
-        bundle = max(int(np.searchsorted(self._first_blocks, block, "right")) - 1, 0)
-        return _Seen(self, self.sightings[bundle], block)
-
-
-class Sightings(Store):
-    """What the index says of each id that a block saw, in a parcel per block. Only scattered ids need it."""
-
-    COLUMNS = ("ids", "dense", "sizes", "centres")
-
-
-@dataclass(frozen=True)
-class _Seen:
-    nodes: NodeIndex
-    table: Table
-    block: int
-
-    def dense(self, ids: np.ndarray) -> np.ndarray:
-        return self.columns(ids, "dense")[0]
-
-    def columns(self, ids: np.ndarray, *names: str) -> list[np.ndarray]:
-        seen, *stored = self.table.parcel(self.block, "ids", *names)
-        rows = np.searchsorted(seen, ids)
-        is_other = rows == np.searchsorted(seen, ids, "right")
-        rows[is_other] = len(seen) + np.arange(is_other.sum())
-        return [
-            np.concatenate(pair)[rows] for pair in zip(stored, look_up(self.nodes, ids[is_other], *names), strict=True)
-        ]
-
-
-def look_up(nodes: NodeIndex, ids: np.ndarray, *names: str) -> list[np.ndarray]:
-    return [nodes.dense(ids) if name == "dense" else nodes.columns(ids, name)[0] for name in names]
+    def _column(self, ids: np.ndarray, name: str) -> np.ndarray:
+        return self.dense(ids) if name == "dense" else super()._column(ids, name)
 
 
 def range_arrays(ids: np.ndarray, owners: np.ndarray) -> dict[str, np.ndarray]:

@@ -123,7 +123,6 @@ class Solution(Store):
 
     def of_fragments(self, ids: np.ndarray, block: int | None = None) -> np.ndarray:
         """Return 0 for an id that is no node. It can be much quicker if told the block that they are from."""
-        index = self.nodes if block is None else self.nodes.near(block)
-        nodes, segments = index.dense(ids), np.zeros(len(ids), np.uint64)
+        (nodes,), segments = self.nodes.look_up(ids, "dense", near=block), np.zeros(len(ids), np.uint64)
         segments[nodes >= 0] = self.of_nodes(nodes[nodes >= 0])
         return segments

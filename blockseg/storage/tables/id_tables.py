@@ -15,6 +15,8 @@ from blockseg.storage.tables.store import Store, runs
 from blockseg.storage.tables.table import Table, write_table
 
 SAMPLES_PER_RANGE = 100
+BUNDLED = "bundled"  # the attribute of bundles, and of a table that was merged from them
+SENDERS = "senders"  # the column of a bundle that says which unit a row is from
 _MOST_GAPS, _LEAST_GAP = 15, 1 / 4096  # of a unit's span of ids
 _READS_PER_UNIT = 8  # up to which bundles cost more than they save
 
@@ -86,6 +88,11 @@ class Tallies(Store):
         """The same rows with a bundle as the unit, which are made only if they are scattered."""
         return self.sibling("bundles", type(self))
 
+    @property
+    def origin(self) -> dict[str, Any]:
+        """The attributes to pass on to a table that is merged from these."""
+        return {BUNDLED: True} if self.attrs.get(BUNDLED) else {}
+
     def bundle(self, number: int) -> list[int]:
         """Return the units of one bundle."""
         units = np.unique(self["index"][self.units_column])
@@ -140,6 +147,15 @@ class IdTable(Store):
         """What it is merged from."""
         return self.sibling("blocks", Tallies)
 
+    @property
+    def sightings(self) -> Store:
+        """What it says of the ids that each unit saw, in a parcel per unit. Only scattered ids need that."""
+        return self.sibling("sightings", Store)
+
+    @cached_property
+    def _first_units(self) -> np.ndarray | None:
+        return self.sightings["index"]["first_units"] if self.attrs.get(BUNDLED) else None
+
     @cached_property
     def _first_ids(self) -> np.ndarray:
         return self["index"]["first_ids"]
@@ -172,6 +188,24 @@ class IdTable(Store):
             for name, column in zip(names, columns, strict=True):
                 column[places] = table.take(name, rows)
         return columns
+
+    def look_up(self, ids: np.ndarray, *names: str, near: int | None = None) -> list[np.ndarray]:
+        """As `columns`, and "rows" is what `find` gives. `near` names a unit that saw most of these ids.
+
+        If ids are scattered, that spares reading from every range. The `sightings` must then have been made.
+        """
+        if near is None or self._first_units is None:
+            return [self._column(ids, name) for name in names]
+        bundle = max(int(np.searchsorted(self._first_units, near, "right")) - 1, 0)
+        seen, *stored = self.sightings[bundle].parcel(near, "ids", *names)
+        rows = np.searchsorted(seen, ids)
+        is_other = rows == np.searchsorted(seen, ids, "right")
+        rows[is_other] = len(seen) + np.arange(is_other.sum())
+        others = self.look_up(ids[is_other], *names) if is_other.any() else [column[:0] for column in stored]
+        return [np.concatenate(pair)[rows] for pair in zip(stored, others, strict=True)]
+
+    def _column(self, ids: np.ndarray, name: str) -> np.ndarray:
+        return self.find(ids) if name == "rows" else self.columns(ids, name)[0]
 
     def rows_below(self, limit: int) -> int:
         """Return how many rows have an id below `limit`."""

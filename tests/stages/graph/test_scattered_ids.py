@@ -67,6 +67,10 @@ def test_bundles_give_the_same_result_from_fewer_tables(tmp_path, opened, monkey
     assert not project.stages_run_by(lambda: segment(project))
     (project.root / "problem.n5/s0/graph_nodes_sightings/0.table").unlink()
     assert project.stages_run_by(lambda: segment(project)) == {"merge_edge_features_sightings"}
+    blockseg.open_run(project.tmp).merge((2, 2, 2), (2, 2, 12), write=False)
+    merged = segment(project)
+    assert len(np.unique(merged)) == len(np.unique(segments)) - 1
+    assert_array_equal(project.get("node_labels")[FRAGMENTS], merged)
 
 
 def test_measurements_go_through_bundles(tmp_path, opened):
@@ -74,9 +78,18 @@ def test_measurements_go_through_bundles(tmp_path, opened):
     places = project.at(input="fragments") | {"output_path": tmp_path / "out.h5", "output_key": "table"}
     blockseg.run(blockseg.MorphologyWorkflow(**project.common | places | {"target": "inline"}), progress=False)
     assert project.receipts()["merge_morphology_bundles"]["units"] > 2
-    assert max(opened.values()) == 32
+    assert [count for store, count in opened.items() if store.endswith("_blocks")] == [32]
     table = project.get("table", tmp_path / "out.h5")
     assert_array_equal(table[FRAGMENTS.ravel(), 2:5], np.argwhere(FRAGMENTS >= 0))
+
+
+def test_relabelling_in_place_goes_through_bundles(tmp_path, opened):
+    project = scattered(tmp_path)
+    project.put("fragments", FRAGMENTS << np.uint64(50), (3, 6, 6))
+    places = project.at(input="fragments", assignment="table") | {"target": "inline"}
+    blockseg.run(blockseg.RelabelWorkflow(**project.common | places), progress=False)
+    assert_array_equal(project.get("fragments"), FRAGMENTS)
+    assert [count for store, count in opened.items() if store.endswith("_sightings")] == [32]
 
 
 @pytest.mark.parametrize("is_released", [False, True])
