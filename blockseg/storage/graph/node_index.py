@@ -41,8 +41,11 @@ class NodeIndex(IdTable):
         """Whether each range has nodes of very many blocks."""
         return needs_bundles(*map(self.index.length, ("shifts", "blocks", "first_ids")))
 
-    def _column(self, ids: np.ndarray, name: str) -> np.ndarray:
-        return self.dense(ids) if name == "dense" else super()._column(ids, name)
+    def _from_ranges(self, ids: np.ndarray, *names: str) -> list[np.ndarray]:
+        """The first name may also be "dense"."""
+        if names[0] != "dense":
+            return super()._from_ranges(ids, *names)
+        return [self.dense(ids), *(self.columns(ids, *names[1:]) if names[1:] else ())]
 
 
 def range_arrays(ids: np.ndarray, owners: np.ndarray) -> dict[str, np.ndarray]:

@@ -190,12 +190,12 @@ class IdTable(Store):
         return columns
 
     def look_up(self, ids: np.ndarray, *names: str, near: int | None = None) -> list[np.ndarray]:
-        """As `columns`, and "rows" is what `find` gives. `near` names a unit that saw most of these ids.
+        """As `columns`; "rows" alone is what `find` gives. `near` names a unit that saw most of these ids.
 
         If ids are scattered, that spares reading from every range. The `sightings` must then have been made.
         """
         if near is None or self._first_units is None:
-            return [self._column(ids, name) for name in names]
+            return self._from_ranges(ids, *names)
         bundle = max(int(np.searchsorted(self._first_units, near, "right")) - 1, 0)
         seen, *stored = self.sightings[bundle].parcel(near, "ids", *names)
         rows = np.searchsorted(seen, ids)
@@ -204,8 +204,8 @@ class IdTable(Store):
         others = self.look_up(ids[is_other], *names) if is_other.any() else [column[:0] for column in stored]
         return [np.concatenate(pair)[rows] for pair in zip(stored, others, strict=True)]
 
-    def _column(self, ids: np.ndarray, name: str) -> np.ndarray:
-        return self.find(ids) if name == "rows" else self.columns(ids, name)[0]
+    def _from_ranges(self, ids: np.ndarray, *names: str) -> list[np.ndarray]:
+        return [self.find(ids)] if names == ("rows",) else self.columns(ids, *names)
 
     def rows_below(self, limit: int) -> int:
         """Return how many rows have an id below `limit`."""

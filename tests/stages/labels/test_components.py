@@ -45,7 +45,9 @@ def test_many_ranges_give_the_components_of_one(project, monkeypatch, block_shap
     noise[3:9, 6:18] = 0
     at_once = components(project, noise, threshold=level), project.get("table")
     monkeypatch.setattr("blockseg.stages.labels.components.ROWS_PER_RANGE", rows)
-    found = components(project, noise, threshold=level, tmp_folder=project.root / "ranges", overwrite=True)
+    again = {"tmp_folder": project.root / "ranges", "overwrite": True, "target": "inline" if rows == 1 else "local"}
+    found = components(project, noise, threshold=level, **again)
+    assert list(project.root.glob("ranges/scratch/*_links_0/1.table"))
     assert len(list(project.root.glob("ranges/scratch/*[0-9a-f]/[0-9]*.table"))) > 8
     assert_components(found, noise > level)
     assert np.array_equal(found, at_once[0])
