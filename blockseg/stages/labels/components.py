@@ -193,7 +193,9 @@ class MergeAssignments(_OnRanges):
 
         def process(unit: int) -> int:
             span = self.contacts.ranges.span(unit)
-            roots = self.roots(np.arange(span.start, span.stop))
+            roots = np.arange(span.start, span.stop)
+            if self.links:
+                roots[self.links[unit]["ids"] - span.start] = self.roots(self.links[unit]["firsts"])
             is_linked = np.isin(roots, linked)
             roots[is_linked] = firsts[np.searchsorted(linked, roots[is_linked])]
             components = roots - np.searchsorted(linked, roots) - (self.links.count_below(roots) if self.links else 0)

@@ -38,15 +38,14 @@ def test_components_of_labels_equal_those_of_the_whole_array(project, block_shap
     assert np.array_equal(np.unique(project.get("table")), np.unique(found))
 
 
-@pytest.mark.parametrize(("block_shape", "rows", "level"), [((3, 6, 7), 1, 0.68), ((4, 9, 11), 100, 0.6)])
+@pytest.mark.parametrize(("block_shape", "rows", "level"), [((6, 9, 11), 1, 0.68), ((4, 9, 11), 100, 0.6)])
 def test_many_ranges_give_the_components_of_one(project, monkeypatch, block_shape, rows, level):
     project.configure("global", block_shape=block_shape)
     noise = np.random.default_rng(0).random(SHAPE, np.float32)  # near the level of percolation, so that they wind
     noise[3:9, 6:18] = 0
     at_once = components(project, noise, threshold=level), project.get("table")
     monkeypatch.setattr("blockseg.stages.labels.components.ROWS_PER_RANGE", rows)
-    again = {"tmp_folder": project.root / "ranges", "overwrite": True, "target": "inline" if rows == 1 else "local"}
-    found = components(project, noise, threshold=level, **again)
+    found = components(project, noise, threshold=level, tmp_folder=project.root / "ranges", overwrite=True)
     assert list(project.root.glob("ranges/scratch/*_links_0/1.table"))
     assert len(list(project.root.glob("ranges/scratch/*[0-9a-f]/[0-9]*.table"))) > 8
     assert_components(found, noise > level)
