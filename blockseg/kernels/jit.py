@@ -6,8 +6,8 @@ from typing import Any
 import numba
 
 
-def kernel(signature: str) -> Callable[[Callable[..., Any]], Any]:
-    return numba.njit(signature, cache=True, nogil=True, error_model="numpy")
+def kernel(*signatures: str) -> Callable[[Callable[..., Any]], Any]:
+    return numba.njit(list(signatures), cache=True, nogil=True, error_model="numpy")
 
 
 # numba notices changes only in the file of a cached kernel, so a helper stays in the file that calls it.

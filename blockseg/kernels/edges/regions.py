@@ -7,61 +7,12 @@ import numpy as np
 
 from blockseg.kernels.edges.grouping import group_pairs
 from blockseg.kernels.jit import helper, kernel
+from blockseg.kernels.lanes import WIDTH, load, lowest
 
 QUANTILES = (0.1, 0.25, 0.5, 0.75, 0.9)
 N_STATISTICS = 9  # mean, variance, minimum, the quantiles, maximum
 _BINS = 64
 _SORT_UP_TO = 16
-
-
-@kernel("u8[::1](u8[::1], i8)")
-def _run_values(labels: np.ndarray, width: int) -> np.ndarray:
-    """Return every label that occurs, most of them only a few times."""
-    found, count = np.empty(1024 + 2 * width, np.uint64), 0
-    for start in range(0, len(labels), width):
-        if count + width >= len(found):
-            found = np.concatenate((found, found))
-        row, before = labels[start : start + width], labels[max(start - width, 0) : start + width]
-        for x in range(width):
-            found[count] = row[x]
-            count += (start == 0) | ((row[x] != before[x]) & (row[x] != row[max(x - 1, 0)] or x == 0))
-    return found[:count]
-
-
-@kernel("u4[::1](u8[::1], u8[::1])")
-def _ranks(labels: np.ndarray, ids: np.ndarray) -> np.ndarray:
-    ranks = np.empty(len(labels), np.uint32)
-    span = ids[-1] - ids[0]
-    if span < len(labels):
-        table = np.empty(np.int64(span) + 1, np.uint32)
-        for rank in range(len(ids)):
-            table[ids[rank] - ids[0]] = rank + 1
-        for i in range(len(labels)):
-            ranks[i] = table[labels[i] - ids[0]]
-        return ranks
-    size = 1024
-    while size < 2 * len(ids):
-        size *= 2
-    table, mask = np.zeros(size, np.uint32), np.uint64(size - 1)
-    for rank in range(len(ids)):
-        slot = ((ids[rank] * np.uint64(0x9E3779B97F4A7C15)) >> np.uint64(32)) & mask
-        while table[slot]:
-            slot = (slot + np.uint64(1)) & mask
-        table[slot] = rank + 1
-    for i in range(len(labels)):
-        slot = ((labels[i] * np.uint64(0x9E3779B97F4A7C15)) >> np.uint64(32)) & mask
-        while ids[table[slot] - np.uint32(1)] != labels[i]:
-            slot = (slot + np.uint64(1)) & mask
-        ranks[i] = table[slot]
-    return ranks
-
-
-def compact(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the sorted ids that occur, and for each voxel its id's place among them, counted from 1."""
-    flat = np.ascontiguousarray(labels, np.uint64).reshape(-1)
-    ids = np.sort(_run_values(flat, labels.shape[-1]))
-    ids = ids[np.r_[True, ids[1:] != ids[:-1]]]
-    return ids, _ranks(flat, ids).reshape(labels.shape)
 
 
 @kernel("f8[:, ::1](u4[:, :, ::1], i8, i8[::1], i8[::1])")
@@ -86,21 +37,65 @@ def moments(ranks: np.ndarray, count: int, begin: np.ndarray, end: np.ndarray) -
     return sums
 
 
-@kernel("u4[::1](u4[:, :, ::1], i8[::1], i8[::1], i8[::1])")
-def _differing(ranks: np.ndarray, offset: np.ndarray, begin: np.ndarray, end: np.ndarray) -> np.ndarray:
-    """Return the voxels in the box whose non-zero rank differs from the non-zero one at `offset`."""
+@helper
+def _note_contacts(recent, pairs, count, found, filled, here, there, first):  # type: ignore[no-untyped-def]
+    """`recent` holds the numbers of pairs that were met lately, so that most get only one."""
+    last = np.uint64(len(recent) - 1)
+    for at in range(0, len(here), WIDTH):
+        one, other = load(here, at, 0), load(there, at, 0)
+        bits = (one != other) & (min(one, other) != 0)
+        while bits:
+            x, bits = np.uint64(at + lowest(bits)), bits & (bits - 1)
+            pair = (np.uint64(min(here[x], there[x])) << np.uint64(32)) | np.uint64(max(here[x], there[x]))
+            slot = ((pair * np.uint64(0x9E3779B97F4A7C15)) >> np.uint64(40)) & last
+            if pairs[recent[slot]] != pair:
+                pairs[count], recent[slot], count = pair, count, count + 1
+            found[np.uint64(filled), 0], found[np.uint64(filled), 1], filled = first + x, recent[slot], filled + 1
+    return count, filled
+
+
+@kernel("Tuple((u4[:, ::1], u8[::1]))(u4[:, :, ::1], i8[::1], i8[::1], i8[::1])")
+def _differing(ranks: np.ndarray, offset: np.ndarray, begin: np.ndarray, end: np.ndarray) -> tuple:
+    """Find the voxels in the box whose non-zero rank differs from the non-zero one at `offset`.
+
+    Return each with the number of its pair of ranks, from 1, and those pairs. A pair may have several numbers.
+    """
     depth, height, width = ranks.shape
     left, right = max(begin[2], -offset[2]), min(end[2], width - offset[2])
-    found, count = np.empty(ranks.size + 1, np.uint32), 0  # pages that are never reached cost nothing
+    found, pairs = np.empty((ranks.size, 2), np.uint32), np.empty(ranks.size + 1, np.uint64)  # few pages are touched
+    recent, pairs[0], count, filled = np.zeros(2**14, np.uint32), 0, 1, 0
     for z in range(max(begin[0], -offset[0]), min(end[0], depth - offset[0]) if left < right else 0):
         for y in range(max(begin[1], -offset[1]), min(end[1], height - offset[1])):
             here = ranks[z, y, left:right]
             there = ranks[z + offset[0], y + offset[1], left + offset[2] : right + offset[2]]
-            first = (z * height + y) * width + left
-            for x in range(len(here)):
-                found[count] = first + x
-                count += (here[x] != there[x]) & (here[x] != 0) & (there[x] != 0)
-    return found[:count]
+            first = np.uint64((z * height + y) * width + left)
+            count, filled = _note_contacts(recent, pairs, count, found, filled, here, there, first)
+    return found[:filled].copy(), pairs[1:count].copy()
+
+
+@kernel("void(u4[:, ::1], u4[::1], i8[::1])")
+def _count(found: np.ndarray, edge_of: np.ndarray, counts: np.ndarray) -> None:
+    for row in range(len(found)):
+        counts[edge_of[found[row, 1] - np.uint32(1)]] += 1
+
+
+@kernel("void(u4[:, ::1], u4[::1], u1, i8[::1], i4[::1], u1[::1])")
+def _deal(
+    found: np.ndarray, edge_of: np.ndarray, kind: int, places: np.ndarray, voxels: np.ndarray, kinds: np.ndarray
+) -> None:
+    for row in range(len(found)):
+        edge = edge_of[found[row, 1] - np.uint32(1)]
+        voxels[np.uint64(places[edge])], kinds[np.uint64(places[edge])] = found[row, 0], kind
+        places[edge] += 1
+
+
+@kernel("f4[::1](f4[::1], i4[::1], u1[::1], i4[::1])")
+def _both_sides(values: np.ndarray, voxels: np.ndarray, kinds: np.ndarray, strides: np.ndarray) -> np.ndarray:
+    samples = np.empty(2 * len(voxels), np.float32)
+    for i in range(len(voxels)):
+        samples[2 * i] = values[np.uint32(voxels[i])]
+        samples[2 * i + 1] = values[np.uint32(voxels[i] + strides[kinds[i]])]
+    return samples
 
 
 @dataclass(frozen=True)
@@ -115,9 +110,7 @@ class Contacts:
 
     def boundary_statistics(self, values: np.ndarray) -> np.ndarray:
         """Describe the values at both voxels of every pair."""
-        flat = values.reshape(-1)
-        samples = np.column_stack([flat[self.voxels], flat[self.voxels + self.strides[self.kinds]]])
-        return statistics(samples.reshape(-1), 2 * self.starts)
+        return statistics(_both_sides(values.ravel(), self.voxels, self.kinds, self.strides), 2 * self.starts)
 
 
 def contacts(ranks: np.ndarray, offsets: Sequence[Sequence[int]], core: Sequence[slice]) -> Contacts:
@@ -125,12 +118,18 @@ def contacts(ranks: np.ndarray, offsets: Sequence[Sequence[int]], core: Sequence
     begin, end = (np.array([getattr(side, name) for side in core], np.int64) for name in ("start", "stop"))
     shifts = np.array(offsets, np.int64)
     strides = (shifts @ [ranks.shape[1] * ranks.shape[2], ranks.shape[2], 1]).astype(np.int32)
-    found = [_differing(ranks, shift, begin, end).view(np.int32) for shift in shifts]
-    kinds = np.repeat(np.arange(len(found), dtype=np.uint8), [len(voxels) for voxels in found])
-    voxels, flat = np.concatenate(found), ranks.reshape(-1)
-    del found
-    edges, starts, order = group_pairs(flat[voxels], flat[voxels + strides[kinds]])
-    return Contacts(edges, starts, voxels[order], kinds[order], strides)
+    found, pairs = zip(*(_differing(ranks, shift, begin, end) for shift in shifts), strict=True)
+    edges, groups, order = group_pairs(*np.concatenate(pairs).view(np.uint32).reshape(-1, 2).T)
+    edge_of, counts = np.empty(len(order), np.uint32), np.zeros(len(edges), np.int64)
+    edge_of[order] = np.repeat(np.arange(len(edges), dtype=np.uint32), np.diff(groups))
+    by_offset = list(zip(found, np.split(edge_of, np.cumsum([*map(len, pairs[:-1])], dtype=int)), strict=True))
+    for part in by_offset:
+        _count(*part, counts)
+    starts = np.r_[0, np.cumsum(counts)]
+    places, voxels, kinds = starts.copy(), np.empty(starts[-1], np.int32), np.empty(starts[-1], np.uint8)
+    for kind, part in enumerate(by_offset):
+        _deal(*part, kind, places, voxels, kinds)
+    return Contacts(edges, starts, voxels, kinds, strides)
 
 
 @helper

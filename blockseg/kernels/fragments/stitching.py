@@ -11,6 +11,7 @@ import numpy as np
 
 from blockseg.kernels.fragments import basins
 from blockseg.kernels.fragments.watershed import Flooded
+from blockseg.kernels.labels.runs import find_pieces
 
 
 class Guests(NamedTuple):
@@ -23,7 +24,7 @@ class Guests(NamedTuple):
 
 def crop(flooded: Flooded, core: tuple[slice, ...], in_2d: bool) -> tuple[np.ndarray, int, Guests]:
     """Return the core's labels, the number of its own fragments, and its guests."""
-    pieces, count = basins.find_pieces(np.ascontiguousarray(flooded.labels[core]))
+    pieces, count = find_pieces(flooded.labels[core])
     begin, end = np.array([(side.start, side.stop) for side in core]).T
     seeds = np.column_stack(np.unravel_index(flooded.seeds, flooded.labels.shape))
     inside = np.all((seeds >= begin) & (seeds < end), axis=1)
@@ -65,7 +66,7 @@ def _hosts(pieces: np.ndarray, is_own: np.ndarray, in_2d: bool) -> np.ndarray:
     for face in range(2 if in_2d else 0, 6):
         plane = np.ascontiguousarray(np.moveaxis(pieces, face // 2, 0)[-(face % 2)])
         plane = plane[:, None] if in_2d else plane[None]
-        passes.append(basins.find_passes(plane, np.zeros(plane.shape, np.float32), 0, True)[0])
+        passes.append(basins.find_passes(plane, np.zeros(plane.shape, np.float32), True))
     groups = basins.flood(np.concatenate(passes), is_own)
     hosts = np.empty(len(groups), np.int64)
     hosts[groups[::-1]] = np.arange(len(groups))[::-1]

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from bioimage_cpp.filters import gaussian_smoothing
 
 from blockseg.kernels.fragments import basins
 from blockseg.kernels.fragments.distance import distance_to_boundary, peaks
+from blockseg.kernels.fragments.smoothing import gaussian
+from blockseg.kernels.labels.runs import find_pieces
 
 # The distance, in voxels, at which its term of the height has fallen by half. A fixed scale makes blocks agree.
 _DISTANCE_SCALE = 8.0
@@ -38,18 +39,9 @@ class Recipe:
 
     def smooth(self, values: np.ndarray, sigma: Sigma) -> np.ndarray:
         sigmas = np.array(sigma, np.float32) / (1 if np.ndim(sigma) else self.pitch)
-        if not sigmas.any():
-            return values.copy()
-        if not sigmas[1:].all():  # the faster library needs a width along each axis
-            from scipy.ndimage import gaussian_filter
-
-            return gaussian_filter(values, sigmas, mode="mirror")
-        if sigmas[0] and not (self.apply_filters_2d or self.apply_ws_2d):
-            return gaussian_smoothing(values, sigmas.tolist())
-        smoothed = np.empty_like(values)
-        for z, plane in enumerate(values):
-            smoothed[z] = gaussian_smoothing(plane, sigmas[1:].tolist())
-        return smoothed
+        if self.apply_filters_2d or self.apply_ws_2d:
+            sigmas[0] = 0
+        return gaussian(values, sigmas.tolist())
 
 
 class Flooded(NamedTuple):
@@ -95,7 +87,7 @@ def flood_from_seeds(boundaries: np.ndarray, mask: np.ndarray | None, recipe: Re
 
 def split_after_crop(fragments: np.ndarray, boundaries: np.ndarray, recipe: Recipe) -> tuple[np.ndarray, int]:
     """Give the pieces that cutting off the halo has left their own labels, and fold the slivers into neighbours."""
-    pieces, count = basins.find_pieces(np.ascontiguousarray(fragments, np.uint32))
+    pieces, count = find_pieces(fragments)
     seeded = np.zeros(count + 1, bool)
     seeded[pieces[boundaries <= recipe.threshold]] = True
     return _join(pieces, np.ascontiguousarray(boundaries), seeded, recipe.size_filter, recipe.apply_ws_2d)
@@ -105,8 +97,7 @@ def _join(
     labels: np.ndarray, heights: np.ndarray, seeded: np.ndarray, least: int, in_2d: bool
 ) -> tuple[np.ndarray, int]:
     count = len(seeded) - 1
-    passes, levels = basins.find_passes(labels, heights, count, in_2d)
-    passes = passes[np.argsort(levels, kind="stable")]
+    passes = basins.find_passes(labels, heights, in_2d)
     joined = basins.flood(passes, seeded)
     if least > 1:
         sizes = np.bincount(joined, basins.count_voxels(labels.reshape(-1), count))

@@ -32,7 +32,7 @@ class Runs(NamedTuple):
         """`starts` may cut the flat array in more places than where it changes."""
         labels = labels.reshape(-1)
         starts = first_rows(labels) if starts is None else starts
-        return cls(*_rank(labels[starts]), np.diff(starts, append=len(labels)))
+        return cls(*rank(labels[starts]), np.diff(starts, append=len(labels)))
 
     def sums(self, per_run: np.ndarray) -> np.ndarray:
         return np.bincount(self.places, per_run, len(self.ids))
@@ -45,7 +45,7 @@ class Runs(NamedTuple):
         return np.repeat(per_id[self.places], self.lengths).reshape(shape)
 
 
-def _rank(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def rank(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return what `np.unique` does with `return_inverse`, several times as fast where the values lie close."""
     ids = np.sort(values)
     ids = ids[first_rows(ids)]
@@ -60,8 +60,8 @@ def count_overlaps(first: np.ndarray, second: np.ndarray) -> Columns:
     """Return each pair of an id in `first` and a label in `second`, sorted, with its number of voxels."""
     first, second = first.reshape(-1), second.reshape(-1)
     starts = first_rows(first, second)
-    (ids, id_places), (labels, label_places) = _rank(first[starts]), _rank(second[starts])
-    pairs = Runs(*_rank(id_places * len(labels) + label_places), np.diff(starts, append=len(first)))
+    (ids, id_places), (labels, label_places) = rank(first[starts]), rank(second[starts])
+    pairs = Runs(*rank(id_places * len(labels) + label_places), np.diff(starts, append=len(first)))
     return {"ids": ids[pairs.ids // len(labels)], "labels": labels[pairs.ids % len(labels)], "counts": pairs.sizes()}
 
 

@@ -8,7 +8,14 @@ from pydantic import Field, NonNegativeFloat
 
 from blockseg.engine.config.model import Config, Offsets
 from blockseg.engine.stage import reads
-from blockseg.stages.fragments.watershed import Labelled, Labelling, WatershedConfig, watershed_recipe, with_faces
+from blockseg.stages.fragments.watershed import (
+    WATERSHED_KERNELS,
+    Labelled,
+    Labelling,
+    WatershedConfig,
+    watershed_recipe,
+    with_faces,
+)
 from blockseg.stages.graph.extraction import FACES
 from blockseg.storage.blocks import Block
 from blockseg.storage.tables.block_labels import BlockLabels
@@ -43,7 +50,7 @@ class Agglomerate(Labelling):
     watershed: type[WatershedConfig] = WatershedConfig
 
     config_classes = (AgglomerateConfig,)
-    kernels = ("edges.regions", "edges.grouping", "fragments.basins")
+    kernels = (*WATERSHED_KERNELS, "edges.regions", "edges.grouping")
     bytes_per_voxel = 24
 
     @property

@@ -23,6 +23,7 @@ from blockseg.storage.tables.block_labels import BlockLabels
 from blockseg.storage.volumes.volume import Form
 
 CHOICE_KEYS = {"apply_ws_2d", "apply_dt_2d", "pixel_pitch", "engine", "sigma_map", "sigma_weights", "threshold"}
+WATERSHED_KERNELS = ("fragments.distance", "fragments.smoothing", "fragments.basins", "labels.runs")
 _HALO = 8
 _NOT_IN_RECIPE = ("halo", "engine", "agglomerate_channels")
 _THICK_SLICES = 3  # from this ratio of slice thickness to pixel size, neighbouring slices overlap too little
@@ -181,7 +182,7 @@ class Watershed(Labelling):
 
     kind: type[WatershedConfig] = WatershedConfig
 
-    kernels = ("fragments.distance", "fragments.basins")
+    kernels = WATERSHED_KERNELS
     bytes_per_voxel = 24
 
     @property

@@ -70,7 +70,7 @@ class ExtractGraph(BlockStage):
     output: BlockGraphs = writes()
 
     config_classes = (SubGraphsConfig,)
-    kernels = ("edges.regions",)
+    kernels = ("edges.regions", "labels.runs")
     bytes_per_voxel = 24
     halo = (1, 1, 1)
 
@@ -90,7 +90,7 @@ class ExtractFeatures(MapStage):
     costs_config: type[Config]  # it may still invert what the features say
 
     config_classes = (FeaturesConfig, SubGraphsConfig)
-    kernels = ("edges.regions",)
+    kernels = ("edges.regions", "labels.runs")
 
     @property
     def _faces(self) -> list[Offset]:
@@ -217,6 +217,7 @@ def _extractor(
     A block is padded as far as the `offsets` reach, towards selected blocks.
     """
     from blockseg.kernels.edges import regions
+    from blockseg.kernels.labels.runs import compact
 
     fragments, grid, selected = stage.fragments.open(), stage.grid, stage.block_ids
     in_mask, ignores_zero = stage.masking(stage.mask), stage.context.load(SubGraphsConfig).ignore_label
@@ -233,7 +234,7 @@ def _extractor(
         block = grid.block(unit)
         box = block.padded(reach(unit, -1), reach(unit, 1))
         core, real = box_within(block.box, box), in_mask(box)
-        ids, ranks = regions.compact(bridged(labels_in(box), box, bridges, labels_in))
+        ids, ranks = compact(bridged(labels_in(box), box, bridges, labels_in))
         if ids[0] == 0 and ignores_zero:
             ids = ids[1:]
             ranks -= 1

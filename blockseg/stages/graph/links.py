@@ -38,7 +38,7 @@ class LinkPieces(BlockStage):
     tile_shape: Sequence[int]
 
     config_classes = (LinkConfig,)
-    kernels = ("edges.regions", "edges.overlaps")
+    kernels = ("edges.regions", "labels.runs", "edges.overlaps")
     bytes_per_voxel = 48
 
     @property
@@ -52,13 +52,14 @@ class LinkPieces(BlockStage):
 
     def worker(self) -> Worker:
         from blockseg.kernels.edges import regions
+        from blockseg.kernels.labels.runs import compact
 
         volume, before = self.fragments.open(), self.halo
         after = [halo or pieces.REACH * (tile == 1) for halo, tile in zip(self._overlap, self.tile_shape, strict=True)]
 
         def process(unit: int) -> list[Any]:
             block = self.grid.block(unit)
-            ids, ranks = regions.compact(read_labels(volume, box := block.padded(before, after)))
+            ids, ranks = compact(read_labels(volume, box := block.padded(before, after)))
             if ids[0] == 0:
                 ids, ranks = ids[1:], np.subtract(ranks, 1, out=ranks)
             corners = np.array([(side.start, side.stop) for side in box_within(block.box, box)]).T.copy()

@@ -10,7 +10,7 @@ from pydantic import Field, NonNegativeInt, TypeAdapter, ValidationError
 from blockseg.engine.block_stage import bad_setting
 from blockseg.engine.config.model import Config, Halo, Shape
 from blockseg.errors import ConfigError
-from blockseg.stages.fragments.watershed import Labelled, Labelling
+from blockseg.stages.fragments.watershed import WATERSHED_KERNELS, Labelled, Labelling
 from blockseg.stages.maps import Offset
 from blockseg.storage.blocks import Block, box_shape, box_within
 
@@ -31,7 +31,7 @@ class MwsBlocks(Labelling):
     given_halo: Sequence[int] | None = None
 
     config_classes = (MwsConfig,)
-    kernels = ("fragments.basins", "fragments.mutex_watershed")
+    kernels = (*WATERSHED_KERNELS, "fragments.mutex_watershed")
 
     @property
     def halo(self) -> Sequence[int]:

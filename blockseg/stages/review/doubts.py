@@ -126,7 +126,7 @@ class WriteDoubts(Stage):
     first_id: int  # is added to the solution's segments in the output
 
     name = "write_doubts"
-    kernels = ("edges.regions",)
+    kernels = ("edges.regions", "labels.runs")
 
     def memory(self) -> float:
         return LIBRARY_GIGABYTES + 24 * self.graph.grid.block_voxels / 2**30
@@ -136,6 +136,7 @@ class WriteDoubts(Stage):
 
     def worker(self) -> Worker:
         from blockseg.kernels.edges import regions
+        from blockseg.kernels.labels.runs import compact
 
         shards, fragments, volume = self.ranked["top"]["shards"], self.ranked["top"]["fragments"], self.fragments.open()
         routes, seen = Routes(self.graph.sibling("nodes", Store)["index"]), self.graph.sibling("blocks", Store)
@@ -148,7 +149,7 @@ class WriteDoubts(Stage):
         def voxels(block: Block, pairs: np.ndarray, shard: int) -> Iterator[list[int]]:
             """Yield the voxel of each contact that is nearest to its middle."""
             box = block.padded((1, 1, 1), (0, 0, 0))
-            ids, ranks = regions.compact(bridged(labels_in(box), box, self.gaps, labels_in))
+            ids, ranks = compact(bridged(labels_in(box), box, self.gaps, labels_in))
             contacts = regions.contacts(ranks, FACES, box_within(block.box, box))
             for edge, pair in zip(_find_pairs(ids, contacts.edges - 1, pairs), pairs, strict=True):
                 if edge >= 0:

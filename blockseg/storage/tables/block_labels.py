@@ -67,7 +67,10 @@ class BlockLabels(Store):
         if "fallbacks" in table:
             found = self._follow(grid, block.id, np.arange(table.length("fallbacks")), _MAX_HOPS)
             ids = np.r_[ids, np.where(found > 0, found, ids[table["fallbacks"]])]
-        return ids.astype(np.uint64)[self.local(block)]
+        ids, labels = ids.astype(np.uint64), np.empty(block.shape, np.uint64)
+        for local, plane in zip(self.local(block), labels, strict=True):  # NumPy's copy of the indices stays in cache
+            ids.take(local, out=plane, mode="clip")
+        return labels
 
     def _follow(self, grid: Grid, block_id: int, guests: np.ndarray, hops: int) -> np.ndarray:
         """Return the ids of these guests, or 0 where the trail is lost."""

@@ -11,6 +11,7 @@ from skimage.segmentation import watershed as flood_by_heap
 from blockseg.kernels.fragments import basins
 from blockseg.kernels.fragments.distance import REACH, distance_to_boundary, peaks
 from blockseg.kernels.fragments.watershed import Recipe, watershed
+from blockseg.kernels.labels.runs import find_pieces
 
 shapes = st.tuples(st.integers(1, 7), st.integers(1, 12), st.integers(1, 12))
 seeds = st.integers(0, 2**16)
@@ -53,7 +54,7 @@ def test_basins_equal_flooding_from_every_minimum(shape, seed):
 @given(shapes, seeds, st.integers(1, 5), st.integers(1, 3))
 def test_pieces_equal_bioimage_cpps_in_number_and_order(shape, seed, n_values, run_length):
     labels = (noise(shape, seed) * n_values).astype("uint32").repeat(run_length, axis=2) * np.uint32(2**30 - 1)
-    pieces, count = basins.find_pieces(labels)
+    pieces, count = find_pieces(labels)
     assert_array_equal(pieces, segmentation.label(labels, connectivity=1))
     assert count == pieces.max()
 
