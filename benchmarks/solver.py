@@ -3,16 +3,18 @@
 The tiled graphs come from `tile_graph.py`, which lies beside the data folder.
 """
 
+import itertools
 import json
 import os
 import runpy
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 from bioimage_cpp.graph import UndirectedGraph, multicut
-from common import data, print_stages, run_workflow, scratch, segmentation_arguments
+from common import data, measure, print_stages, run_workflow, scratch, segmentation_arguments
 
 import blockseg
 from blockseg import storage
@@ -65,12 +67,38 @@ def report(title, folder, measured):
     print_stages(folder)
 
 
-def through_workflow(title, problem, block_shape, n_scales):
+def tiled_in_pieces(copies):
+    """Return the edges, costs and centres of `tile_graph.py`, as generators that hold one copy at a time."""
+    recipe, base = runpy.run_path(data("../tile_graph.py")), dict(np.load(data("medulla_520_graph.npz")))
+    side, strides = recipe["SIDE"], len(base["centres"]) * copies ** np.array([2, 1, 0])
+    places, noise = np.argwhere(np.ones((copies,) * 3)), np.random.default_rng(0)
+
+    def linked(place):
+        pairs = [base["edges"]]
+        for axis in np.flatnonzero(place < copies - 1):
+            twins = np.flatnonzero(base["touches"][:, axis, 1 - place[axis] % 2])
+            pairs.append(np.column_stack([twins, twins + strides[axis]]))
+        pairs = np.concatenate(pairs).astype("int64") + place @ strides
+        costs = np.r_[base["costs"], np.full(len(pairs) - len(base["costs"]), recipe["TWIN_COST"])]
+        return pairs, costs + noise.normal(0, recipe["NOISE"], len(costs))
+
+    edges, costs = itertools.tee(map(linked, places))
+    centres = (np.where(place % 2, side - 1 - base["centres"], base["centres"]) + side * place for place in places)
+    return (each[0] for each in edges), (each[1] for each in costs), (each.astype("float32") for each in centres)
+
+
+def store(path, copies, block_shape):
+    """With no copies, it is the graph itself."""
+    base = np.load(data("medulla_520_graph.npz"))
+    graph = tiled_in_pieces(copies) if copies else (base["edges"], base["costs"], base["centres"])
+    blockseg.write_problem(path, *graph, block_shape=block_shape)
+
+
+def through_workflow(title, copies, block_shape, n_scales):
     with scratch() as folder:
         path = folder / "problem.n5"
-        blockseg.write_problem(
-            path, *(problem.pop(name) for name in ("edges", "costs", "centres")), block_shape=block_shape
-        )
+        storing = f"import solver; solver.store({str(path)!r}, {copies}, {block_shape})"
+        print(f"{title}, write_problem: {measure([sys.executable, '-c', storing], cwd=Path(__file__).parent)}")
         arguments = {"problem_path": path, "assignment_path": folder / "out.n5", "assignment_key": "labels"}
         report(
             title, folder, run_workflow("blockseg", "MulticutWorkflow", folder, arguments | {"n_scales": n_scales}, {})
@@ -79,12 +107,11 @@ def through_workflow(title, problem, block_shape, n_scales):
 
 def hierarchy():
     for n_scales in (1, 2):
-        through_workflow(f"{n_scales} scales", dict(np.load(data("medulla_520_graph.npz"))), (130, 260, 260), n_scales)
+        through_workflow(f"{n_scales} scales", 0, (130, 260, 260), n_scales)
 
 
 def tiles(copies, n_scales=None):
-    problem = runpy.run_path(data("../tile_graph.py"))["tile"](int(copies))
-    through_workflow(f"{copies} copies per axis", problem, (260, 520, 520), n_scales and int(n_scales))
+    through_workflow(f"{copies} copies per axis", int(copies), (260, 520, 520), n_scales and int(n_scales))
 
 
 def greedy(copies):

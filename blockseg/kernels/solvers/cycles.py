@@ -10,7 +10,7 @@ import numpy as np
 from blockseg.kernels.jit import kernel
 
 # Nodes that one search may expand. Short cycles go first, as they use up the least.
-_SEARCH_LIMITS = (2, 6, 24, 96, 400)
+_SEARCH_LIMITS = (2, 6, 24, 96)
 
 
 @kernel("f8(u4[:, ::1], f4[::1], u4[::1])")

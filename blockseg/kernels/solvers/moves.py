@@ -10,6 +10,10 @@ from blockseg.kernels.jit import helper, kernel
 
 _GRAPH = "i8[::1], u4[::1], f4[::1]"
 _TOLERANCE = 1e-9  # of a node's total cost: a smaller gain may be rounding, and could be undone for ever
+_LOW = 2**32 - 1
+# A cost is multiplied by one of these to count it or not. The compiler would make a test, or a product with its result,
+# into a branch, which the processor guesses wrong so often that it takes three times as long.
+_IF = np.array([0, 1], np.float32)
 
 
 @kernel(f"Tuple(({_GRAPH}))(u4[:, ::1], f4[::1], i8)")
@@ -32,7 +36,7 @@ def energy(starts: np.ndarray, neighbours: np.ndarray, costs: np.ndarray, labels
     total = 0.0
     for node in range(len(labels)):
         for place in range(np.uint64(starts[node]), np.uint64(starts[node + 1])):
-            total += costs[place] * np.float32(labels[neighbours[place]] != labels[node])
+            total += costs[place] * _IF[np.uint8(labels[neighbours[place]] != labels[node])]
     return total / 2
 
 
@@ -77,11 +81,29 @@ def contract(
 
 
 @helper
-def _noise(seed: int, first: int, second: int) -> float:
-    """A number in 0..1 that both ends of an edge agree on."""
-    mixed = (np.uint64(first) * np.uint64(second) + np.uint64(first + second + seed)) * np.uint64(0x9E3779B97F4A7C15)
-    mixed = (mixed ^ (mixed >> np.uint64(29)) ^ np.uint64(seed)) * np.uint64(0xBF58476D1CE4E5B9)
-    return np.float32(np.int64(mixed >> np.uint64(40))) * np.float32(2.0**-24)
+def _random(seed: int, node: int) -> np.uint32:
+    """An odd number. The product of two is noise that both ends of an edge agree on."""
+    mixed = np.uint64((seed << 32) + node + 1) * np.uint64(0x9E3779B97F4A7C15)
+    mixed = (mixed ^ (mixed >> np.uint64(29))) * np.uint64(0xBF58476D1CE4E5B9)
+    return np.uint32((mixed >> np.uint64(32)) | np.uint64(1))
+
+
+@helper
+def _noise(one: np.uint32, other: np.uint32) -> np.float32:
+    return np.float32(np.int32(np.uint32(one * other) >> 8)) * np.float32(2.0**-24)
+
+
+@kernel(f"f4[::1]({_GRAPH}, f4, i8)")
+def shaken(starts: np.ndarray, neighbours: np.ndarray, costs: np.ndarray, amount: float, seed: int) -> np.ndarray:
+    """Return the costs, each made larger or smaller by up to this share."""
+    numbers, result = np.empty(len(starts) - 1, np.uint32), np.empty_like(costs)
+    for node in range(len(numbers)):
+        numbers[node] = _random(seed, node)
+    for node in range(len(numbers)):
+        for place in range(np.uint64(starts[node]), np.uint64(starts[node + 1])):
+            noise = _noise(numbers[node], numbers[neighbours[place]])
+            result[place] = costs[place] * (np.float32(1) - amount + (amount + amount) * noise)
+    return result
 
 
 @kernel(f"u4[::1]({_GRAPH}, u4[::1], f4, f4, i8)")
@@ -99,18 +121,20 @@ def group_strongest(
     Nodes go strongest first. One joins an existing group only if the whole group attracts it by `share` of that edge.
     """
     n_nodes = len(labels)
-    partner, strength = np.arange(n_nodes).astype(np.uint32), np.zeros(n_nodes, np.float32)
+    nodes = np.empty((n_nodes, 2), np.uint32)
     for node in range(n_nodes):
-        best, chosen = np.float32(0), np.uint32(node)
+        nodes[node, 0], nodes[node, 1] = labels[node], _random(seed, node)
+    partner, strength = np.empty(n_nodes, np.uint32), np.empty(n_nodes, np.float32)
+    keys, places = np.empty(n_nodes, np.uint16), np.zeros(4097, np.int64)
+    for node in range(n_nodes):
+        best = 0  # a value's bits, which order positive floats, and below them the neighbour
         for place in range(np.uint64(starts[node]), np.uint64(starts[node + 1])):
             other = neighbours[place]
-            value = costs[place] * (np.float32(1) - jitter * _noise(seed, node, other))
-            better = (value > best) & (labels[other] == labels[node])
-            best, chosen = (value, other) if better else (best, chosen)
-        partner[node], strength[node] = chosen, best
-    # The upper bits of a positive float order it closely enough, and sort in one pass.
-    keys = 4095 - (strength.view(np.uint32) >> np.uint32(19)).astype(np.int32)
-    places = np.zeros(4097, np.int64)
+            value = costs[place] * (np.float32(1) - jitter * _noise(nodes[node, 1], nodes[other, 1]))
+            bits = np.int64(np.float32(value).view(np.int32))
+            best = max(best, (bits << 32 | ~np.int64(other) & _LOW) & -np.int64(nodes[other, 0] == nodes[node, 0]))
+        partner[node], strength[node] = ~best & _LOW if best >> 32 else node, np.int32(best >> 32).view(np.float32)
+        keys[node] = 4095 - (best >> 51)  # the upper bits order them closely enough, and sort in one pass
     for key in keys:
         places[key + 1] += 1
     places, order = np.cumsum(places), np.empty(n_nodes, np.uint32)
@@ -126,7 +150,7 @@ def group_strongest(
         if taken[other]:
             pull = 0.0
             for place in range(np.uint64(starts[node]), np.uint64(starts[node + 1])):
-                pull += costs[place] * np.float32(groups[neighbours[place]] == groups[other])
+                pull += costs[place] * _IF[np.uint8(groups[neighbours[place]] == groups[other])]
             if pull < share * strength[node]:
                 continue
         groups[node], taken[node], taken[other] = groups[other], True, True
@@ -151,16 +175,17 @@ def move_nodes(starts: np.ndarray, neighbours: np.ndarray, costs: np.ndarray, la
         node = queue[head]
         head, waiting, queued[node] = head + 1 if head + 1 < n_nodes else 0, waiting - 1, False
         begin, end, own = np.uint64(starts[node]), np.uint64(starts[node + 1]), labels[node]
-        staying, offered, scale = 0.0, 0.0, 0.0
+        lead = 0.0  # of its own segment over all that attracts it elsewhere
         for place in range(begin, end):
-            cost, same = costs[place], labels[neighbours[place]] == own
-            staying += cost if same else np.float32(0)
-            offered += np.float32(0) if same else max(cost, np.float32(0))
-            scale += abs(cost)
-        if staying >= offered:
+            offered = max(costs[place], np.float32(0))
+            lead += (costs[place] + offered) * _IF[np.uint8(labels[neighbours[place]] == own)] - offered
+        if lead >= 0:
             continue
+        scale = 0.0
         for place in range(begin, end):
             pull[labels[neighbours[place]]] += costs[place]
+            scale += abs(costs[place])
+        staying = pull[own]
         best, target = 0.0, unused[n_unused - 1]
         for place in range(begin, end):
             label = labels[neighbours[place]]
@@ -215,3 +240,14 @@ def spread_exposure(starts: np.ndarray, neighbours: np.ndarray, costs: np.ndarra
         for other, cost in zip(neighbours[places], costs[places]):  # noqa: B905
             spread[other] += abs(cost) * exposure[node] / total
     return spread
+
+
+@kernel(f"f4[::1]({_GRAPH}, f4[::1])")
+def without_weak(starts: np.ndarray, neighbours: np.ndarray, costs: np.ndarray, needed: np.ndarray) -> np.ndarray:
+    """Return the costs with 0 for each attraction that is less than both of its nodes need."""
+    allowed = np.empty_like(costs)
+    for node in range(len(needed)):
+        for place in range(np.uint64(starts[node]), np.uint64(starts[node + 1])):
+            cost = costs[place]
+            allowed[place] = cost * _IF[np.uint8((cost < 0) | (cost >= min(needed[node], needed[neighbours[place]])))]
+    return allowed

@@ -38,15 +38,18 @@ def solve(
         return Partition(np.arange(n_nodes, dtype=np.uint32), False)
     graph = Graph.of(edges, costs, n_nodes)
     if choice.name == "auto":
-        done, labels = resume or (0, None)
+        (done, labels), lowest = resume or (0, None), math.inf
         for cycles, found in multilevel.cycles(graph, labels, done, deadline, choice.options["cycles"]):
             if on_checkpoint and cycles > done:
                 on_checkpoint(Checkpoint(cycles, found))
-            done, labels = cycles, found
+            if (reached := moves.energy(*graph, found)) <= lowest:
+                labels, lowest = found, reached
+            done = cycles
+        assert labels is not None
+        moves.move_nodes(*graph, labels := labels.copy())
         finished = done >= choice.options["cycles"]
     else:
         labels, finished = _best_of_library(graph, edges, costs, choice, deadline)
-    assert labels is not None
     return Partition(moves.components(edges, labels[edges[:, 0]] == labels[edges[:, 1]], n_nodes), not finished)
 
 
@@ -77,9 +80,9 @@ def decide(edges: np.ndarray, costs: np.ndarray, labels: np.ndarray, n_own: int)
     Nodes from `n_own` up are those of other blocks. Each own node gets a group, counted from 0, or `-1 - s` if it
     is in the settled segment `s`, which lies so deep inside that nothing beyond the block bears on it.
     """
-    leaving = edges.max(axis=1, initial=0) >= n_own
-    inner, inner_costs = edges[~leaving], costs[~leaving]
-    exposure = np.bincount(edges[leaving].min(axis=1, initial=n_own), np.abs(costs[leaving]), n_own)
+    leaving = np.maximum(*edges.T) >= n_own
+    inner, inner_costs = edges.compress(~leaving, axis=0), costs[~leaving]
+    exposure = np.bincount(np.minimum(*edges.compress(leaving, axis=0).T), np.abs(costs[leaving]), n_own)
     graph = Graph.of(inner, inner_costs, n_own)
     exposure = moves.spread_exposure(*graph, exposure.astype(np.float32))
     segments = moves.components(inner, labels[inner[:, 0]] == labels[inner[:, 1]], n_own)

@@ -1,8 +1,8 @@
 """The default multicut solver, and the rule by which a block decides what it may contract.
 
 Each cycle coarsens the graph within the current segments, at random, and at every level moves nodes between
-segments. A move thus shifts anything from one fragment to a whole branch, the energy never rises, and a cycle costs
-a fixed multiple of the number of edges however large the segments are.
+segments. A move thus shifts anything from one fragment to a whole branch, and a cycle costs a fixed multiple of the
+number of edges however large the segments are. Early cycles see shaken costs, which leads out of local minima.
 """
 
 import time
@@ -14,6 +14,7 @@ import numpy as np
 from blockseg.kernels.solvers import moves
 
 _MAX_LEVELS = 60
+_SHAKE, _JITTER = 0.8, 0.6  # shares of a cost: in the second cycle, and when groups are chosen
 _CAUTION = 2  # at 1, small blocks of real tissue lost up to 4% of the energy; more than 2 gains little
 
 
@@ -39,19 +40,21 @@ def improve(graph: Graph, labels: np.ndarray | None, cycle: int, deadline: float
     building = labels is None
     current = np.zeros(graph.n_nodes, np.uint32) if labels is None else labels.copy()
     members = np.arange(graph.n_nodes, dtype=np.uint32)
-    budget = 3 * len(graph.costs)
+    budget, share = 3 * len(graph.costs), 2.0
     for level in range(_MAX_LEVELS):
         if not building:
             moves.move_nodes(*graph, current)
         if time.time() > deadline:
             break
-        # Careful grouping gives better moves, but around a hub it would take a level per neighbour.
-        budget -= len(graph.costs)
-        share = 2.0 if budget > 0 else 0.0
-        groups = moves.group_strongest(*graph, current, share, 0.0 if building else 1.0, cycle * _MAX_LEVELS + level)
+        jitter = 0.0 if building else _JITTER
+        groups = moves.group_strongest(*graph, current, share, jitter, cycle * _MAX_LEVELS + level)
         count = moves.renumber(groups)
         if count == graph.n_nodes:
             break
+        # Careful grouping gives better moves, but around a hub it would take a level per neighbour.
+        budget -= len(graph.costs)
+        if budget < len(graph.costs) or (not building and count > 0.75 * graph.n_nodes):
+            share = 0.0
         coarse = np.empty(count, np.uint32)
         coarse[groups] = current
         moves.renumber(coarse)
@@ -64,13 +67,14 @@ def cycles(
 ) -> Iterator[tuple[int, np.ndarray]]:
     """Yield the number of finished cycles and the labels so far. The same start always gives the same end."""
     for cycle in range(first, count):
-        labels = improve(graph, labels, cycle, deadline)
+        amount = _SHAKE * (count - 1 - cycle) / (count - 2) if 0 < cycle < count - 1 else 0
+        seen = graph._replace(costs=moves.shaken(*graph, amount, -cycle)) if amount else graph
+        labels = improve(seen, labels, cycle, deadline)
+        del seen
         moves.renumber(labels)
         if time.time() > deadline:
             yield cycle, labels
             return
-        if cycle == count - 1:
-            moves.move_nodes(*graph, labels)
         yield cycle + 1, labels
 
 
@@ -84,8 +88,7 @@ def safe_groups(graph: Graph, labels: np.ndarray, exposure: np.ndarray) -> np.nd
     members = np.arange(graph.n_nodes, dtype=np.uint32)
     budget = 4 * len(graph.costs)
     for _ in range(_MAX_LEVELS):
-        needed = _CAUTION * np.minimum(np.repeat(exposure, np.diff(graph.starts)), exposure[graph.neighbours])
-        allowed = np.where(graph.costs >= needed, graph.costs, np.minimum(graph.costs, 0))
+        allowed = moves.without_weak(*graph, _CAUTION * exposure)
         budget -= len(graph.costs)
         groups = moves.group_strongest(
             graph.starts, graph.neighbours, allowed, labels, 2.0 if budget > 0 else 0.0, 0.0, 0

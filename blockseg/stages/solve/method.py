@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from blockseg.kernels.solvers.multicut import Partition
 
 _SHARE_OF_JOB_TIME = 0.8
+_CYCLES_IN_BLOCKS = 5  # larger blocks and the global solve look again at what is doubtful
 
 
 class SolverConfig(Config):
@@ -43,6 +44,10 @@ class SolverConfig(Config):
 
 class SubproblemsConfig(SolverConfig, file="solve_subproblems"):
     """Solving each block, to find what can be contracted."""
+
+    def solver(self) -> SolverChoice:
+        fewer = {"cycles": _CYCLES_IN_BLOCKS} if super().solver().name == "auto" else {}
+        return SolverChoice.of(self.agglomerator, fewer | self.solver_kwargs, self.engine)
 
 
 class ReduceConfig(Config, file="reduce_problem"):

@@ -5,19 +5,19 @@ from __future__ import annotations  # so that help() shows short types
 import hashlib
 import math
 import os
-from collections.abc import Iterator, Sequence
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from blockseg.engine.data.marks import MARK, REPLACE, token_of
 from blockseg.engine.data.run_folder import FORMAT
 from blockseg.engine.driver.outputs.kinds import begin_store, check_store, foreign_in_store
 from blockseg.engine.workflow import KeyParameter
 from blockseg.errors import ConfigError, DataError
-from blockseg.kernels.edges import grouping
-from blockseg.kernels.edges.edge_lists import checked_edges
 from blockseg.storage import Location
 from blockseg.storage.blocks import Grid
 from blockseg.storage.files import sync_files
@@ -26,26 +26,28 @@ from blockseg.storage.graph.problem import Problem
 from blockseg.storage.graph.shards import Graph, Numbering
 from blockseg.storage.tables.store import Store
 from blockseg.storage.tables.table import write_table
+from blockseg.tools.problems.pieces import ROWS, EdgeParcels, Parcels, Pieces, checked_positions
 
-_NODES_PER_RANGE = 2**21
 _NODES_PER_BLOCK = 50_000
-_MAX_POSITION = 2**40
 _MAX_GRID = 2**62
 
 
 def write_problem(
     problem_path: str | os.PathLike[str],
-    edges: ArrayLike,
-    costs: ArrayLike,
-    positions: ArrayLike,
+    edges: Pieces,
+    costs: Pieces,
+    positions: Pieces,
     *,
-    lifted_edges: ArrayLike | None = None,
-    lifted_costs: ArrayLike | None = None,
+    lifted_edges: Pieces | None = None,
+    lifted_costs: Pieces | None = None,
     lifted_prefix: str = "",
     block_shape: Sequence[int] | None = None,
     overwrite: bool = False,
 ) -> None:
     """Store nodes 0 to N - 1 at `positions` (N, 3), in voxels, with their edges and costs.
+
+    A graph larger than memory can be given in pieces: as datasets, which are read in slices, or as generators of
+    arrays. `positions` is read to its end first.
 
     Args:
         problem_path: The container to write.
@@ -58,44 +60,82 @@ def write_problem(
         block_shape: The blocks of the first scale. By default they are cubes of some 50,000 nodes.
         overwrite: Replace a problem that is there.
     """
-    points = _checked_positions(positions)
-    pairs, values, _ = checked_edges(edges, costs, len(points))
     if (lifted_edges is None) != (lifted_costs is None):
         raise ConfigError("lifted_edges and lifted_costs go together. Give both or neither.")
-    lifted = _checked_lifted(lifted_edges, lifted_costs, len(points))
-    grid = _grid(points, block_shape)
     problem = Problem(Location(os.fspath(problem_path)).absolute().path)
     stores = [problem.graph, problem.nodes, problem.costs]
     second = Problem.lifted(problem.path, KeyParameter().normalize(lifted_prefix)).second(0)
-    _check_stores([*stores, second] if lifted else stores, overwrite)
-    content = hashlib.sha256(repr(grid.block_shape).encode())
-    for array in (pairs, values, points):
-        content.update(array.reshape(-1).data)
-    fingerprint = content.hexdigest()[:20]
-    for store in stores:
-        begin_store(store, _mark(fingerprint, finished=False))
+    _check_stores(stores if lifted_edges is None else [*stores, second], overwrite)
+    beside = next(folder for folder in Path(problem.path).parents if folder.is_dir())
+    with TemporaryDirectory(prefix=f"{Path(problem.path).name}.pieces-", dir=beside) as scratch:
+        nodes = _Nodes(scratch, positions, block_shape)
+        plain, lifted = nodes.edges("edges", edges, costs), None
+        try:
+            if lifted_edges is not None and lifted_costs is not None:
+                lifted = nodes.edges("lifted", lifted_edges, lifted_costs)
+        except DataError as error:
+            raise DataError(f"In lifted_edges and lifted_costs: {error}") from None
 
-    owners = np.ravel_multi_index(tuple((points // grid.block_shape).astype(np.int64).T), grid.counts)
-    numbering = _write_nodes(problem.nodes, owners)
-    ids = np.argsort(owners, kind="stable")
-    dense = np.empty(len(ids), np.uint32)
-    dense[ids] = np.arange(len(ids))
+        fingerprint = hashlib.sha256(nodes.digest + plain.digest).hexdigest()[:20]
+        for store in stores:  # only now that all input is known to be good
+            begin_store(store, _mark(fingerprint, finished=False))
+        _write_plain(problem, nodes, plain, fingerprint)
+        for store in stores:
+            _seal(store, fingerprint)
+        if lifted:
+            _write_lifted(second, problem.graph, lifted)
+        elif _is_own(second):  # they would pass for this problem's
+            second.empty()
+            (second.path / "attributes.json").unlink()
+
+
+class _Nodes:
+    """Numbers the nodes block by block. Of all that it makes, only their dense ids stay in memory."""
+
+    def __init__(self, scratch: str, positions: Pieces, block_shape: Sequence[int] | None) -> None:
+        self._scratch, content, extents = scratch, hashlib.sha256(), []
+        given, self.index, self.parcels = self._store("given"), self._store("index"), Parcels(self._store("nodes"))
+        for number, points in enumerate(checked_positions(positions)):
+            write_table(given.file(number), points=points)
+            content.update(points.reshape(-1).data)
+            extents.append([[column.min() for column in points.T], [column.max() for column in points.T]])
+            count = number * ROWS + len(points)
+        self.grid = grid = _grid(np.array(extents).reshape(-1, 3).astype(np.int64), count, block_shape)
+        self.digest = repr(grid.block_shape).encode() + content.digest()
+
+        ranges = [range(first, min(first + ROWS, count)) for first in range(0, count, ROWS)]
+        for number, span in enumerate(ranges):
+            points, ids = given[number]["points"], np.arange(span.start, span.stop, dtype=np.uint64)
+            owners = np.ravel_multi_index(tuple((points // grid.block_shape).astype(np.int64).T), grid.counts)
+            write_table(self.index.file(number), **range_arrays(ids, owners))
+            self.parcels.add(owners, ids=ids, centres=points.astype(np.float32))
+            given.file(number).unlink()
+        index = index_arrays(self.index, np.arange(0, count, ROWS, dtype=np.uint64))
+        write_table(self.index.file("index"), **index)
+        self.numbering, self._dense = Numbering(index["blocks"], index["offsets"]), np.empty(count, np.uint32)
+        for block in self.numbering.blocks.tolist():
+            span = self.numbering.span(block)
+            self._dense[self.parcels.of(block, "ids")[0]] = np.arange(span.start, span.stop)
+
+    def edges(self, name: str, edges: Pieces, costs: Pieces) -> EdgeParcels:
+        return EdgeParcels(self._store(name), edges, costs, self._dense, self.numbering)
+
+    def _store(self, name: str) -> Store:
+        Path(self._scratch, name).mkdir()
+        return Store(Location(self._scratch, name))
+
+
+def _write_plain(problem: Problem, nodes: _Nodes, edges: EdgeParcels, fingerprint: str) -> None:
+    for file in nodes.index.path.iterdir():
+        shutil.move(file, problem.nodes.path / file.name)
     shards: dict[int, Any] = {}
-    for block, (shard_edges, shard_costs) in shard_edge_list(dense[pairs], values, numbering):
-        own = ids[numbering.span(block).start : numbering.span(block).stop]
-        nodes: dict[str, np.ndarray] = {"ids": own.astype(np.uint64), "centres": points[own].astype(np.float32)}
-        shards[block] = problem.graph.write(block, numbering, shard_edges, **nodes)
-        write_table(problem.costs.file(block), costs=shard_costs)
-    problem.graph.finish(grid, numbering, shards)
-    problem.graph.update_attrs({"rows": fingerprint, "maxId": len(points) - 1})
+    for block in nodes.numbering.blocks.tolist():
+        (pairs, costs), (ids, centres) = edges.shard(block), nodes.parcels.of(block, "ids", "centres")
+        shards[block] = problem.graph.write(block, nodes.numbering, pairs, ids=ids, centres=centres)
+        write_table(problem.costs.file(block), costs=costs)
+    problem.graph.finish(nodes.grid, nodes.numbering, shards)
+    problem.graph.update_attrs({"rows": fingerprint, "maxId": len(nodes.numbering) - 1})
     problem.costs.update_attrs({"rows": fingerprint})
-    for store in stores:
-        _seal(store, fingerprint)
-    if lifted:
-        _write_lifted(second, problem.graph, dense[lifted[0]], lifted[1])
-    elif _is_own(second):  # they would pass for this problem's
-        second.empty()
-        (second.path / "attributes.json").unlink()
 
 
 def _mark(fingerprint: str, *, finished: bool) -> dict[str, Any]:
@@ -121,56 +161,24 @@ def _seal(store: Store, fingerprint: str) -> None:
     store.update_attrs({MARK: _mark(fingerprint, finished=True)})
 
 
-def _checked_lifted(edges: ArrayLike | None, costs: ArrayLike | None, n_nodes: int) -> tuple[np.ndarray, ...]:
-    try:
-        return () if edges is None or costs is None else checked_edges(edges, costs, n_nodes)[:2]
-    except DataError as error:
-        raise DataError(f"In lifted_edges and lifted_costs: {error}") from None
-
-
-def _write_lifted(store: Graph, graph: Graph, edges: np.ndarray, costs: np.ndarray) -> None:
-    fingerprint = hashlib.sha256(token_of(graph).encode() + edges.tobytes() + costs.tobytes()).hexdigest()[:20]
+def _write_lifted(store: Graph, graph: Graph, edges: EdgeParcels) -> None:
+    fingerprint = hashlib.sha256(token_of(graph).encode() + edges.digest).hexdigest()[:20]
     begin_store(store, _mark(fingerprint, finished=False))
-    shards: dict[int, Any] = {
-        block: store.write(block, graph.numbering, shard_edges, costs=shard_costs)
-        for block, (shard_edges, shard_costs) in shard_edge_list(edges, costs, graph.numbering)
-    }
+    shards: dict[int, Any] = {}
+    for block in graph.blocks.tolist():
+        pairs, costs = edges.shard(block)
+        shards[block] = store.write(block, graph.numbering, pairs, costs=costs)
     store.finish(graph.grid, graph.numbering, shards)
     store.update_attrs({"graph": token_of(graph)})
     _seal(store, fingerprint)
 
 
-def shard_edge_list(
-    edges: np.ndarray, costs: np.ndarray, numbering: Numbering
-) -> Iterator[tuple[int, tuple[np.ndarray, np.ndarray]]]:
-    """Yield each block with the sorted, distinct edges that it owns and their costs."""
-    highs = np.maximum(edges[:, 0], edges[:, 1])
-    order = np.argsort(highs, kind="stable")
-    cuts = np.searchsorted(highs[order], numbering.offsets.astype(highs.dtype))
-    for place, block in enumerate(numbering.blocks.tolist()):
-        rows = order[cuts[place] : cuts[place + 1]]
-        pairs, starts, within = grouping.group_pairs(*edges[rows].T.astype(np.int64))
-        yield block, (pairs, grouping.combine(costs[rows], starts, within))
-
-
-def _checked_positions(positions: ArrayLike) -> np.ndarray:
-    points = np.asarray(positions)
-    if points.ndim != 2 or points.shape[1] != 3 or not len(points) or points.dtype.kind not in "uif":
-        raise DataError(f"positions must be numbers of shape (N, 3), not {points.dtype} of shape {points.shape}.")
-    if (wrong := ~((points >= 0) & (points < np.float64(_MAX_POSITION))).all(axis=1)).any():
-        node = int(wrong.argmax())
-        raise DataError(
-            f"Node {node} is at {points[node].tolist()}, but positions are voxels from 0 to {_MAX_POSITION:,}."
-        )
-    return np.ascontiguousarray(points)
-
-
-def _grid(points: np.ndarray, block_shape: Sequence[int] | None) -> Grid:
-    shape = points.max(axis=0).astype(np.int64) + 1
+def _grid(corners: np.ndarray, count: int, block_shape: Sequence[int] | None) -> Grid:
+    shape = corners.max(axis=0) + 1
     if block_shape is None:
-        extent = shape - points.min(axis=0).astype(np.int64)
+        extent = shape - corners.min(axis=0)
         side = int(extent.max())
-        while side > 1 and math.prod((-(-extent // side)).tolist()) * _NODES_PER_BLOCK < len(points):
+        while side > 1 and math.prod((-(-extent // side)).tolist()) * _NODES_PER_BLOCK < count:
             side = int(side * 0.8)
         block_shape = [side] * 3
     if len(block_shape) != 3 or not all(side >= 1 and side == int(side) for side in block_shape):
@@ -181,13 +189,3 @@ def _grid(points: np.ndarray, block_shape: Sequence[int] | None) -> Grid:
             f"Blocks of {grid.block_shape} are too many for positions up to {grid.shape}. Use larger ones."
         )
     return grid
-
-
-def _write_nodes(store: Store, owners: np.ndarray) -> Numbering:
-    first_ids = np.arange(0, len(owners), _NODES_PER_RANGE, dtype=np.uint64)
-    for number, first in enumerate(first_ids.tolist()):
-        part = owners[first : first + _NODES_PER_RANGE]
-        write_table(store.file(number), **range_arrays(np.arange(first, first + len(part), dtype=np.uint64), part))
-    index = index_arrays(store, first_ids)
-    write_table(store.file("index"), **index)
-    return Numbering(index["blocks"], index["offsets"])
