@@ -53,6 +53,7 @@ class Measured:
     driver_megabytes: float  # peak resident memory
     job_megabytes: float  # that of the largest other process
     finished: bool = True
+    total_megabytes: float = 0  # of all processes at one time, with shared libraries counted once
 
     def __str__(self):
         return (
@@ -64,6 +65,7 @@ class Measured:
 def measure(command, timeout=None, **options):
     """Run a command to its end or the timeout, and watch the memory of all its processes."""
     started, cpu, driver, job, finished = time.perf_counter(), children_cpu_seconds(), 0, 0, True
+    total = 0
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, **options) as process:
         while finished:
             with suppress(subprocess.TimeoutExpired):
@@ -72,13 +74,16 @@ def measure(command, timeout=None, **options):
                 break
             first = psutil.Process(process.pid)
             others = first.children(recursive=True)
-            driver, job = max(driver, _peak_kilobytes(first)), max([job, *map(_peak_kilobytes, others)])
+            driver, job = max(driver, _kilobytes(first)), max([job, *map(_kilobytes, others)])
+            own, shared = ([_kilobytes(each, kind) for each in (first, *others)] for kind in ("RssAnon", "RssFile"))
+            total = max(total, sum(own) + max(shared))
             if timeout and time.perf_counter() - started > timeout:
                 finished = False
                 for member in (first, *others):
                     with suppress(psutil.NoSuchProcess):
                         member.kill()
-    return Measured(time.perf_counter() - started, children_cpu_seconds() - cpu, driver / 1024, job / 1024, finished)
+    seconds = time.perf_counter() - started
+    return Measured(seconds, children_cpu_seconds() - cpu, driver / 1024, job / 1024, finished, total / 1024)
 
 
 def children_cpu_seconds():
@@ -86,9 +91,9 @@ def children_cpu_seconds():
     return usage.ru_utime + usage.ru_stime
 
 
-def _peak_kilobytes(process):
+def _kilobytes(process, kind="VmHWM"):
     with suppress(OSError, IndexError):
-        return int(Path(f"/proc/{process.pid}/status").read_text().split("VmHWM:")[1].split()[0])
+        return int(Path(f"/proc/{process.pid}/status").read_text().split(f"{kind}:")[1].split()[0])
     return 0
 
 
@@ -113,20 +118,20 @@ def run_workflow(module, name, folder, arguments, configs, timeout=None, checkou
     return measured
 
 
-def stage_statuses(folder):
-    path = Path(folder, "tmp/status.json")
+def stage_statuses(folder, run="tmp"):
+    path = Path(folder, run, "status.json")
     return json.loads(path.read_text())["stages"] if path.exists() else []
 
 
-def job_megabytes(folder):
+def job_megabytes(folder, run="tmp"):
     """Return the peak memory that the jobs of each of blockseg's stages recorded."""
-    stages = stage_statuses(folder)
+    stages = stage_statuses(folder, run)
     return {stage["name"]: 1024 * max([0, *(job.get("peak_memory", 0) for job in stage["jobs"])]) for stage in stages}
 
 
-def print_stages(folder):
-    for stage in stage_statuses(folder):
-        print(f"    {stage['name']:24}{stage['seconds']:7.1f} s{job_megabytes(folder)[stage['name']]:7.0f} MB")
+def print_stages(folder, run="tmp"):
+    for stage in stage_statuses(folder, run):
+        print(f"    {stage['name']:24}{stage['seconds']:7.1f} s{job_megabytes(folder, run)[stage['name']]:7.0f} MB")
 
 
 def segmentation_arguments(folder, path, key):

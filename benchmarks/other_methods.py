@@ -28,7 +28,7 @@ from blockseg.storage import Location
 
 SLAB, SLAB_BLOCKS = data("medulla_slab.h5"), (40, 128, 128)
 LARGE, LARGE_BLOCKS = data("medulla_520.n5"), (130, 260, 260)
-PATIENCE = 3.5  # cluster_tools is stopped once it has taken this many times as long
+PATIENCE = 12  # cluster_tools is stopped once it has taken this many times as long
 IN_3D = {"apply_dt_2d": False, "apply_ws_2d": False}
 
 

@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from blockseg.errors import Damaged
-from blockseg.storage.tables.table import PAGE_BYTES, Table, write_parcels, write_table
+from blockseg.storage.tables.table import PAGE_BYTES, Table, packed, write_parcels, write_table
 
 RNG = np.random.default_rng(0)
 ARRAYS = {
@@ -28,13 +28,17 @@ def write_released(path, **arrays):
     )
 
 
+def write_packed(path, **arrays):
+    write_table(path, **{name: packed(array) for name, array in arrays.items()})
+
+
 def flip(path, place):
     content = bytearray(path.read_bytes())
     content[place] ^= 64
     path.write_bytes(content)
 
 
-@pytest.fixture(params=[write_table, write_released])
+@pytest.fixture(params=[write_table, write_packed, write_released])
 def path(request, tmp_path):
     request.param(tmp_path / "0.table", **ARRAYS)
     return tmp_path / "0.table"
@@ -77,6 +81,21 @@ def test_only_the_pages_that_are_read_are_checked(tmp_path):
     for read in (table.check, lambda: table.rows("ids", 4 * page - 1, 4 * page), lambda: table.search("ids", 6 * page)):
         with pytest.raises(Damaged, match=f"{path} fails its checksum.*blockseg verify"):
             read()
+
+
+def test_a_packed_array_is_small_and_never_read_wrongly(tmp_path):
+    path, ids = tmp_path / "0.table", np.arange(0, 20_000, 2)
+    write_table(path, ids=packed(ids))
+    assert path.stat().st_size < ids.nbytes / 10
+    noticed = 0
+    for place in range(path.stat().st_size):
+        flip(path, place)
+        try:
+            assert_array_equal(Table(path)["ids"], ids)
+        except Damaged:
+            noticed += 1
+        flip(path, place)
+    assert noticed > 0.9 * path.stat().st_size  # the others are padding
 
 
 def test_every_flipped_byte_is_noticed(tmp_path):

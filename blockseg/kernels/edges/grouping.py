@@ -106,6 +106,15 @@ def merge_statistics(features: np.ndarray, starts: np.ndarray, order: np.ndarray
     return merged
 
 
+def shortened(features: np.ndarray) -> np.ndarray:
+    """Round the quantiles, which are estimates anyway, to three digits, in place. They then pack much better."""
+    is_quantile = np.isin(np.arange(features.shape[1]) % 9, range(3, 8))
+    bits, dropped = features.view(np.uint32), is_quantile * np.uint32(2**14 - 1)
+    bits += dropped >> 1
+    bits &= ~dropped
+    return features
+
+
 def combine(values: np.ndarray, starts: np.ndarray, order: np.ndarray, method: np.ufunc = np.add) -> np.ndarray:
     """Reduce the values of each group to one."""
     return method.reduceat(values[order], starts[:-1]) if len(order) else values[:0]

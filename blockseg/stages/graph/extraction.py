@@ -17,6 +17,7 @@ from blockseg.stages.maps import Aggregation, Bridges, MapStage, Offset, bridged
 from blockseg.storage.blocks import Block, Box, box_within
 from blockseg.storage.data import Data, Labels, Overlay
 from blockseg.storage.graph.node_index import BlockGraphs
+from blockseg.storage.tables.table import packed
 from blockseg.storage.volumes.labels import read_labels
 
 if TYPE_CHECKING:
@@ -216,7 +217,7 @@ def _extractor(
 
     A block is padded as far as the `offsets` reach, towards selected blocks.
     """
-    from blockseg.kernels.edges import regions
+    from blockseg.kernels.edges import grouping, regions
     from blockseg.kernels.labels.runs import compact
 
     fragments, grid, selected = stage.fragments.open(), stage.grid, stage.block_ids
@@ -248,8 +249,9 @@ def _extractor(
         moments[:, 1:] += moments[:, :1] * [side.start for side in box]
         columns = describe(regions.contacts(ranks, faces, core), View(block, box, ranks, mask))
         is_flat = not any(lower[lower == upper].any() for lower, upper in itertools.pairwise(own))
-        rows = {"ids": ids, "moments": moments, "edges": columns.pop("edges") - 1} | columns
-        return [is_flat, *stage.output.write(unit, rows)]
+        columns |= {"edges": columns["edges"] - 1, "moments": moments}
+        columns |= {"features": grouping.shortened(columns["features"])} if "features" in columns else {}
+        return [is_flat, *stage.output.write(unit, {"ids": ids} | {name: packed(columns[name]) for name in columns})]
 
     return process
 

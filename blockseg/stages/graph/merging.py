@@ -16,7 +16,7 @@ from blockseg.storage.data import Data
 from blockseg.storage.graph.node_index import BlockGraphs, NodeIndex, index_arrays, range_arrays
 from blockseg.storage.graph.shards import Graph, Numbering
 from blockseg.storage.tables.store import Routes, Store
-from blockseg.storage.tables.table import write_table
+from blockseg.storage.tables.table import packed, write_table
 
 MergeSubGraphsConfig = resources_for("merge_sub_graphs", "numbering the nodes of all blocks")
 MapEdgeIdsConfig = resources_for("map_edge_ids", "joining the edges of all blocks")
@@ -54,8 +54,8 @@ class IndexNodes(Stage):
         write_table(
             self.output.file(unit),
             **range_arrays(ids[real], known[owners[real]]),
-            sizes=sizes[real].astype(np.int64),
-            centres=(sums[real] / sizes[real, None]).astype(np.float32),
+            sizes=packed(sizes[real].astype(np.int64)),
+            centres=packed((sums[real] / sizes[real, None]).astype(np.float32)),
             addresses=known[addresses],
             senders=known[senders],
         )
@@ -99,11 +99,14 @@ class MergeGraph(Stage):
         return self._numbering.blocks
 
     def process(self, block: int) -> list[Any]:
+        from blockseg.kernels.edges import grouping
+
         edges, columns = self._merge(block, *(("features", "z_faces") if self.features else ()))
         faces, largest = columns["faces"], 0.0
         if self.features:
             z_share = (columns["z_faces"] / faces).astype("f4")
-            write_table(self.features.file(block), features=columns["features"], z_share=z_share)
+            features = packed(grouping.shortened(columns["features"]))
+            write_table(self.features.file(block), features=features, z_share=packed(z_share))
             largest = float(columns["features"][:, -1].max(initial=0))
         if self.given and not (block in self.given.blocks and np.array_equal(self.given[block]["edges"], edges)):
             raise self._other_graph()
@@ -115,8 +118,8 @@ class MergeGraph(Stage):
         if self.sanity_checks:
             self._check_shard(block, ids, edges)
         sizes, centres = self.nodes.columns(ids, "sizes", "centres")
-        shard = self.graph.write(block, self._numbering, edges, faces=faces, ids=ids, sizes=sizes, centres=centres)
-        return [*shard, largest]
+        more = {"faces": packed(faces), "ids": packed(ids), "sizes": packed(sizes), "centres": packed(centres)}
+        return [*self.graph.write(block, self._numbering, edges, **more), largest]
 
     def _merge(self, block: int, *names: str) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         """Return a shard's edges, with `faces` and these columns, from every block that has met one of its nodes."""

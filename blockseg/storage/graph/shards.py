@@ -13,7 +13,7 @@ import numpy as np
 
 from blockseg.storage.blocks import Grid
 from blockseg.storage.tables.store import Routes, Store, runs
-from blockseg.storage.tables.table import write_parcels, write_table
+from blockseg.storage.tables.table import packed, write_parcels, write_table
 
 
 class Numbering:
@@ -105,7 +105,7 @@ class Graph(Store):
 
     def write(self, block: int, numbering: Numbering, edges: np.ndarray, **more: np.ndarray) -> list[Any]:
         """Write a block's sorted edges, and other arrays. Return what `finish` needs of it."""
-        compact = edges.astype(np.uint32 if len(numbering) < 2**32 else np.int64)
+        compact = packed(edges.astype(np.uint32 if len(numbering) < 2**32 else np.int64))
         return [len(edges), write_parcels(self.file(block), numbering.owners(edges[:, 0]), edges=compact, **more)]
 
     def finish(self, grid: Grid, numbering: Numbering, shards: dict[int, Sequence[Any]]) -> dict[str, int]:

@@ -2,9 +2,11 @@
 
 Layout: MAGIC, the length and the checksum of the header, a JSON header {name: [dtype, shape, offset]}, then each raw
 array, padded to 8 bytes and followed by the checksums of its pages. A page is as many whole rows as fit in 64 KiB,
-or one. Tables of the first release have only the length, the header and the arrays.
+or one. A packed array has each page deflated, with the first bytes of all its rows first, and in the header also where
+these pages end. Tables of the first release have only the length, the header and the arrays.
 """
 
+import itertools
 import json
 import math
 import os
@@ -15,21 +17,32 @@ from pathlib import Path
 from typing import Any, BinaryIO, Literal
 
 import numpy as np
+from isal import isal_zlib
 from numpy.typing import ArrayLike
 
 from blockseg.errors import Damaged
 from blockseg.storage.files import ABSENT, REMAKE, checksum, replacing
 
 MAGIC = b"\x89blksg2\n"
-PAGE_BYTES, MAX_HEADER_BYTES = 2**16, 2**20
+PAGE_BYTES, MAX_HEADER_BYTES = 2**16, 2**24
+_BARE = -15  # deflate without a frame
+
+
+class _Packed(np.ndarray):
+    pass
+
+
+def packed(values: np.ndarray) -> np.ndarray:
+    """Mark an array to be stored compressed. That suits those that are read in long stretches."""
+    return values.view(_Packed)
 
 
 class _Column:
-    def __init__(self, dtype: str, shape: Sequence[int], offset: int) -> None:
-        self.dtype, self.shape, self.offset = np.dtype(dtype), tuple(shape), offset
+    def __init__(self, dtype: str, shape: Sequence[int], offset: int, cuts: Sequence[int] = ()) -> None:
+        self.dtype, self.shape, self.offset, self.cuts = np.dtype(dtype), tuple(shape), offset, cuts
         self.row_bytes = math.prod(shape[1:]) * self.dtype.itemsize
         self.page_rows = max(PAGE_BYTES // max(self.row_bytes, 1), 1)
-        self.data_end = offset + shape[0] * self.row_bytes
+        self.data_end = offset + (cuts[-1] if cuts else shape[0] * self.row_bytes)
         self.sums_offset = self.data_end + -self.data_end % 8
         self.end = self.sums_offset + 8 * len(self.pages(0, shape[0]))
         self.checked: set[int] = set()
@@ -40,24 +53,47 @@ class _Column:
     def span(self, first_page: int, stop_page: int) -> tuple[int, int]:
         return first_page * self.page_rows, min(stop_page * self.page_rows, self.shape[0])
 
+    def split(self, values: np.ndarray) -> Iterator[np.ndarray]:
+        """Yield the pages, as rows of bytes."""
+        rows = values.reshape(-1).view(np.uint8).reshape(len(values), self.row_bytes)
+        return (rows[start : start + self.page_rows] for start in range(0, len(rows), self.page_rows))
+
     def sums(self, values: np.ndarray) -> bytes:
-        pages = (values[start : start + self.page_rows] for start in range(0, len(values), self.page_rows))
-        return b"".join(checksum(page).to_bytes(8, "little") for page in pages)
+        return b"".join(checksum(page).to_bytes(8, "little") for page in self.split(values))
+
+    def read(self, file: BinaryIO, base: int, start: int, out: np.ndarray) -> bool:
+        """Fill `out` from this row on, and say whether all was there."""
+        if not self.cuts:
+            file.seek(base + self.offset + start * self.row_bytes)
+            return file.readinto(out) == out.nbytes  # type: ignore[attr-defined]
+        file.seek(base + self.offset + self.cuts[start // self.page_rows])
+        for number, page in enumerate(self.split(out), start // self.page_rows):
+            try:
+                raw = isal_zlib.decompress(file.read(self.cuts[number + 1] - self.cuts[number]), _BARE, page.size + 1)
+                page.T[:] = np.frombuffer(raw, np.uint8).reshape(page.shape[::-1])
+            except (isal_zlib.error, ValueError):
+                return False
+        return True
 
 
 def write_table(path: Path, **arrays: np.ndarray) -> None:
-    header, columns, offset = {}, [], 0
+    header, contents, offset = {}, [], 0
     for name, array in arrays.items():
-        header[name] = (array.dtype.str, array.shape or (1,), offset)
-        columns.append(_Column(*header[name]))
-        offset = columns[-1].end
+        values = np.ascontiguousarray(array)
+        entry: list[Any] = [values.dtype.str, values.shape, offset]
+        parts: list[Any] = [values.reshape(-1).view(np.uint8).data]
+        if isinstance(array, _Packed):
+            parts = [isal_zlib.compress(page.T.copy(), 1, _BARE) for page in _Column(*entry).split(values)]
+            entry.append([0, *itertools.accumulate(map(len, parts))])
+        header[name], column = entry, _Column(*entry)
+        contents += [*parts, bytes(column.sums_offset - column.data_end) + column.sums(values)]
+        offset = column.end
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     with replacing(path) as file:
         file.write(MAGIC + struct.pack("<QQ", len(text), checksum(text)) + text)
-        for column, values in zip(columns, map(np.ascontiguousarray, arrays.values()), strict=True):
-            file.write(values.reshape(-1).view(np.uint8).data)
-            file.write(bytes(column.sums_offset - column.data_end) + column.sums(values))
+        for content in contents:
+            file.write(content)
 
 
 def write_parcels(path: Path, addresses: np.ndarray, **arrays: np.ndarray) -> list[int]:
@@ -107,7 +143,7 @@ class Table:
         column, start, stop = self._columns[name], int(start), int(stop)
         self._require_rows(name, start, stop)
         pages = column.pages(start, stop)
-        if start == stop or self._is_checked(column, pages):
+        if start == stop or (self._is_checked(column, pages) and not column.cuts):
             return self._read(column, [(start, stop)])
         first, last = column.span(pages.start, pages.stop)
         values = self._read(column, [(first, last)])[start - first : stop - first]
@@ -132,7 +168,7 @@ class Table:
     def search(self, name: str, values: ArrayLike, side: Literal["left", "right"] = "left") -> Any:
         """`np.searchsorted` in a sorted column. Only the rows on either side of an answer are needed to prove it."""
         column, length = self._columns[name], self.length(name)
-        if length <= column.page_rows:
+        if length <= column.page_rows or column.cuts:
             return _search(self[name], np.asarray(values), side)
         with self._opened() as file:
             try:
@@ -170,16 +206,15 @@ class Table:
         return not self._has_sums or column.checked.issuperset(pages)
 
     def _read(self, column: _Column, spans: list[tuple[int, int]]) -> np.ndarray:
-        """Join these ranges of rows. Each consists of whole pages, unless it is checked already."""
+        """Join these ranges of rows. Each consists of whole pages, unless it is checked already and not packed."""
         values = rest = np.empty((sum(stop - start for start, stop in spans), *column.shape[1:]), column.dtype)
         if not len(values):
             return values
         with self._opened() as file:
             for start, stop in spans:
                 part, rest, pages = rest[: stop - start], rest[stop - start :], column.pages(start, stop)
-                file.seek(self._start + column.offset + start * column.row_bytes)
-                if file.readinto(part) != part.nbytes:  # type: ignore[attr-defined]
-                    raise self._damaged("is cut short")
+                if not column.read(file, self._start, start, part):
+                    raise self._damaged("cannot be unpacked" if column.cuts else "is cut short")
                 if not self._is_checked(column, pages):
                     file.seek(self._start + column.sums_offset + 8 * pages.start)
                     if file.read(8 * len(pages)) != column.sums(part):

@@ -10,8 +10,9 @@ from skimage.segmentation import watershed as flood_by_heap
 
 from blockseg.kernels.fragments import basins
 from blockseg.kernels.fragments.distance import REACH, distance_to_boundary, peaks
+from blockseg.kernels.fragments.smoothing import gaussian
 from blockseg.kernels.fragments.watershed import Recipe, watershed
-from blockseg.kernels.labels.runs import find_pieces
+from blockseg.kernels.labels.runs import compact, find_pieces
 
 shapes = st.tuples(st.integers(1, 7), st.integers(1, 12), st.integers(1, 12))
 seeds = st.integers(0, 2**16)
@@ -84,3 +85,22 @@ def test_suppression_drops_a_seed_beside_a_deeper_one():
     options = {"sigma_seeds": 0, "size_filter": 0}
     plain, thinned = (watershed(values, None, recipe(True, **options, non_maximum_suppression=on))[1] for on in (0, 1))
     assert plain > thinned == 1
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1), (2, 3, 5), (7, 33, 64), (5, 9, 97)])
+@pytest.mark.parametrize("sigmas", [(1, 1, 1), (0, 0.5, 2.5), (3, 0, 0)])
+def test_smoothing_is_that_of_scipy(shape, sigmas):
+    values = np.random.default_rng(0).random(shape, np.float32)
+    expected = ndimage.gaussian_filter(values, sigmas, mode="mirror", radius=np.ceil(3 * np.array(sigmas)).astype(int))
+    assert_allclose(gaussian(values, sigmas), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("width", [1, 31, 32, 33, 100])
+def test_ranks_and_pieces_at_any_width(width):
+    chance = np.random.default_rng(width)
+    coarse = chance.choice(np.array([0, 5, 2**40, 2**64 - 1], np.uint64), (4, 5, width))
+    labels = np.repeat(coarse, chance.choice([1, 1, 2, 70], width), axis=2)[:, :, :width]
+    ids, ranks = compact(labels)
+    assert ids.tolist() == sorted(set(labels.flat))
+    assert np.array_equal(ids[ranks - 1], labels)
+    assert_array_equal(find_pieces(ranks - 1)[0], segmentation.label(ranks - 1, connectivity=1))

@@ -6,9 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
+from scipy.sparse import csr_array
 
 import blockseg
-from blockseg.kernels.solvers import cycles, multicut, multilevel
+from blockseg.kernels.solvers import cycles, moves, multicut, multilevel
 from blockseg.kernels.solvers.solver_choice import SOLVER_OPTIONS, SolverChoice
 from tests.support import grid_graph
 
@@ -59,12 +60,22 @@ def test_the_bound_closes_the_gap_on_a_conflicted_cycle():
     assert (result.energy, result.lower_bound, result.labels.tolist()) == (-1, -1, [1, 1, 2, 2])
 
 
-def test_the_default_solver_beats_greedy_and_never_goes_up():
+def test_the_default_solver_beats_greedy_and_returns_the_best_that_it_saw():
     edges, costs, positions = grid_graph(14)
+    seen = []
+    labels, _ = multicut.solve(edges, costs, len(positions), SolverChoice.of(), on_checkpoint=seen.append)
+    reached = multicut.energy(edges, costs, labels)
+    assert reached <= min(multicut.energy(edges, costs, each.labels) for each in seen) + 1e-3
+    assert reached < blockseg.solve_multicut(edges, costs, agglomerator="greedy-additive").energy
+
+
+def test_both_ends_of_an_edge_see_it_shaken_alike():
+    edges, costs, positions = grid_graph(5)
     graph = multilevel.Graph.of(edges, costs, len(positions))
-    energies = [multicut.energy(edges, costs, labels) for _, labels in multilevel.cycles(graph, None, 0, np.inf, 12)]
-    assert np.all(np.diff(energies) <= 1e-3)
-    assert energies[-1] < blockseg.solve_multicut(edges, costs, agglomerator="greedy-additive").energy
+    factors = moves.shaken(*graph, 0.5, 1) / graph.costs
+    matrix = csr_array((factors, graph.neighbours, graph.starts)).toarray()
+    assert_array_equal(matrix, matrix.T)
+    assert 0.5 <= factors.min() < 0.6 < 1.4 < factors.max() <= 1.5
 
 
 def test_a_resumed_solve_ends_like_an_unbroken_one():
