@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from scipy import special
 
 from blockseg.errors import DataError
 from blockseg.stages.predict.config import FixedScaling, InferenceConfig
@@ -109,6 +108,8 @@ def _plain(values: Any) -> Any:
 
 
 def apply(steps: Sequence[Step], values: np.ndarray) -> np.ndarray:
+    from scipy import special  # slow to import, and every `blockseg run` loads this module
+
     for name, arguments in steps:
         if name == "ensure_dtype":
             values = _cast(values, np.dtype(arguments["dtype"]))
