@@ -14,6 +14,7 @@ import uuid
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from blockseg.targets.base import Batch, Cause, Refused, Request, State, Status, Target
 from blockseg.targets.script import HUGE_PAGES, render_script, save_script
@@ -42,11 +43,17 @@ def _environment() -> dict[str, str]:
     return {**_ONE_THREAD, "GLIBC_TUNABLES": HUGE_PAGES, **os.environ}
 
 
+def _current_folder() -> str:
+    with suppress(FileNotFoundError):
+        return str(Path.cwd())
+    return ""
+
+
 class _Worker:
     """A preloaded process. It outlives its job and serves the next, of any stage or workflow."""
 
-    def __init__(self) -> None:
-        self.environment = _environment()
+    def __init__(self, isolated: bool) -> None:
+        self.environment, self.isolated = _environment(), isolated
         command = [sys.executable, "-P", "-m", "blockseg.targets.local_worker"]
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=self.environment)
 
@@ -54,9 +61,9 @@ class _Worker:
         assert self.process.stdin
         _, _, module, *arguments = batch.command
         logs = [str(batch.log(index)), str(batch.error_log(index))]
+        job = {"module": module, "arguments": [*arguments, str(index)], "logs": logs, "isolated": self.isolated}
         with suppress(BrokenPipeError):  # a dead worker shows as a dead job
-            line = json.dumps({"module": module, "arguments": [*arguments, str(index)], "logs": logs})
-            os.write(self.process.stdin.fileno(), line.encode() + b"\n")
+            os.write(self.process.stdin.fileno(), json.dumps(job | {"folder": _current_folder()}).encode() + b"\n")
 
     def poll(self) -> int | None:
         assert self.process.stdout
@@ -86,13 +93,13 @@ def _end_idle_workers() -> None:
         _idle_workers.pop().kill()
 
 
-def _take_worker() -> _Worker:
-    while _idle_workers:
-        worker = _idle_workers.pop()
+def _take_worker(isolated: bool) -> _Worker:
+    for worker in [worker for worker in reversed(_idle_workers) if worker.isolated == isolated]:
+        _idle_workers.remove(worker)
         if worker.process.poll() is None and worker.environment == _environment():
             return worker
         worker.kill()
-    return _Worker()
+    return _Worker(isolated)
 
 
 @dataclass
@@ -172,8 +179,9 @@ class Local(Target):
                 taken.update(gpus)
 
     def _start(self, batch: Batch, index: int, gpus: Sequence[str]) -> _Worker | subprocess.Popen[bytes]:
-        if batch.preloadable and not (batch.request.env or batch.request.modules or gpus):
-            worker = _take_worker()
+        can_preload = batch.preloadable and (sys.platform == "linux" or not batch.isolated)  # macOS cannot fork safely
+        if can_preload and not (batch.request.env or batch.request.modules or gpus):
+            worker = _take_worker(batch.isolated)
             worker.start(batch, index)
             return worker
         environment = _environment() | ({VISIBLE_GPUS: ",".join(gpus)} if gpus else {})

@@ -3,6 +3,7 @@
 It reads one JSON line per job, answers with the exit code, and ends when its driver does.
 """
 
+import ctypes
 import gc
 import importlib
 import json
@@ -11,10 +12,13 @@ import signal
 import sys
 from contextlib import suppress
 from pathlib import Path
+from typing import Any, BinaryIO
+
+_SET_PARENT_DEATH_SIGNAL = 1  # of Linux's prctl
 
 
 def serve() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the driver, which then ends its jobs
+    on_ctrl_c = signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the driver, which then ends its jobs
     answers = os.fdopen(os.dup(1), "wb", buffering=0)
     for line in sys.stdin:
         job = json.loads(line)
@@ -23,11 +27,34 @@ def serve() -> None:
                 os.dup2(log.fileno(), descriptor)
         with suppress(OSError):
             Path("/proc/self/clear_refs").write_text("5")  # each job measures its own peak memory
-        code = importlib.import_module(job["module"]).main(job["arguments"])
+        with suppress(OSError):
+            os.chdir(job["folder"])
+        entry = importlib.import_module(job["module"])
+        code = _run_in_fork(entry, job, answers, on_ctrl_c) if job["isolated"] else entry.main(job["arguments"])
         with suppress(BrokenPipeError):
             answers.write(b"%d\n" % code)
         gc.collect()
         gc.freeze()  # what is left is loaded libraries; later collections need not look at them
+
+
+def _run_in_fork(entry: Any, job: dict[str, Any], answers: BinaryIO, on_ctrl_c: Any) -> int:
+    """The fork is made to look like a new `python -m`. Such a worker runs no job itself, so it has no threads."""
+    entry.preload(job["arguments"])
+    gc.freeze()
+    worker = os.getpid()
+    if child := os.fork():
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)  # a job is cancelled by killing its worker
+    if os.getppid() != worker:
+        os._exit(1)
+    answers.close()
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    signal.signal(signal.SIGINT, on_ctrl_c)
+    sys.path.insert(0, job["folder"])
+    importlib.invalidate_caches()
+    if random := sys.modules.get("numpy.random"):
+        random.seed()
+    sys.exit(entry.main(job["arguments"]))
 
 
 if __name__ == "__main__":

@@ -24,7 +24,6 @@ def segmentation(project):
 def stored(tmp_path, monkeypatch):
     shutil.unpack_archive(Path(__file__).with_name("format_1.zip"), tmp_path)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("PWD", str(tmp_path))  # so that no preloaded worker from another folder is reused
     return Project(HERE)
 
 

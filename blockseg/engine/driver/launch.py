@@ -41,8 +41,8 @@ def launch(stage: Stage, record: Record, units: np.ndarray, wrapped: Stage | Non
         resources=resources,
         config_files=config_files(stage, resources),
         waits=context.shared.model_dump(include=set(WAITING_KEYS)),
-        # A user's own module may be edited between runs, so it gets a new process each time.
-        preloadable='"found_at": ' not in json.dumps(value) and list(resources.interpreter) == [sys.executable],
+        preloadable=list(resources.interpreter) == [sys.executable],
+        isolated='"found_at": ' in json.dumps(value),  # a user's own module may be edited between runs
     )
     if value is None:
         return work_inline(work, wrapped or stage)

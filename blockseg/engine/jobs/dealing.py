@@ -47,6 +47,7 @@ class Work:
     config_files: dict[str, str]
     waits: dict[str, float]  # the values of `WAITING_KEYS`
     preloadable: bool
+    isolated: bool
 
 
 def deal(folder: JobFolder, units: np.ndarray, max_jobs: int, target: Target, request: str, minutes: float) -> Deal:

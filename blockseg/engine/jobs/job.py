@@ -9,6 +9,8 @@ import time
 import traceback
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +42,14 @@ def main(arguments: Sequence[str]) -> int:
     except Claimed as taken:
         print(f"Job {index} is already running: {taken}.", file=sys.stderr)
         return 1
+
+
+def preload(arguments: Sequence[str]) -> None:
+    """Import what is blockseg's own in a job that also runs a user's code."""
+    with suppress(OSError, ValueError, ImportError):  # `main` reports them
+        named = re.findall(r'"module": "(blockseg\.[\w.]+)"', Path(arguments[0]).read_text())
+        for module in ("blockseg.engine.user_stage", *named):
+            import_module(module)
 
 
 def _run(folder: JobFolder, index: int) -> int:

@@ -22,6 +22,7 @@ class Submitter:
         resources = work.resources
         command = [*resources.interpreter, "-m", "blockseg.engine.jobs.job", str(self.folder.job_file)]
         self.batch = Batch(work.label, run_folder.path, command, resources.request, work.preloadable, self.folder.path)
+        self.batch = replace(self.batch, isolated=work.isolated)
         self.accepted = resources.request  # the largest request that the site has taken
         self.configured = digest([asdict(resources.request), resources.interpreter])
         self._reply_lost = False  # the scheduler may have taken jobs whose ids never arrived
