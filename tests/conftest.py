@@ -19,6 +19,9 @@ def pytest_pyfunc_call():
     return (yield)
 
 
+pytest_fixture_setup = pytest_pyfunc_call
+
+
 @pytest.fixture
 def project(tmp_path):
     return Project(tmp_path)
