@@ -1,6 +1,7 @@
 """What the engine asks of a place that runs jobs."""
 
 import re
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -154,6 +155,10 @@ class Target(ABC):
     @abstractmethod
     def cancel(self, ids: Collection[str]) -> None:
         """End these jobs and no others. Jobs that are over already are no error."""
+
+    def wait(self, seconds: float) -> None:
+        """Let this time pass, or less if the target learns without asking that a job has ended."""
+        time.sleep(seconds)
 
     def dry_run(self, batch: Batch) -> Refused | None:
         """Ask about a request without queueing it. Raise a refusal that is sure to last; return one that may pass."""

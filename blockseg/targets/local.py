@@ -120,7 +120,7 @@ os.register_at_fork(after_in_child=_live.clear)
 
 class Local(Target):
     name = "local"
-    poll_seconds = (0.004, 0.05)
+    poll_seconds = (0.05, 0.05)
     shares_host = True
 
     def check(self, request: Request) -> Sequence[str]:
@@ -154,6 +154,16 @@ class Local(Target):
             self._advance()
             live = {key: Status(State.RUNNING if _live[key].runner else State.QUEUED) for key in ids if key in _live}
             return live | {key: _ended[key] for key in ids if key in _ended}
+
+    def wait(self, seconds: float) -> None:
+        answers = select.poll()
+        with _queue_lock:
+            for job in _live.values():
+                if isinstance(job.runner, _Worker) and job.runner.process.stdout:
+                    answers.register(job.runner.process.stdout, select.POLLIN)
+        if answers.poll(1000 * seconds):
+            with _queue_lock:
+                self._advance()
 
     def cancel(self, ids: Collection[str]) -> None:
         with _queue_lock:

@@ -95,7 +95,7 @@ class Supervisor:
                 self._inspect(job)
         if all(job.state in ("done", "failed") for job in self.jobs):
             if self.target.shares_host and self._any_still_exiting():
-                time.sleep(0.001)
+                self.target.wait(0.001)
                 return True
             return False
         if began >= self._next_report:
@@ -105,7 +105,7 @@ class Supervisor:
             self._next_report = began + 0.5
         # Never spend more than a fifth of the time on looking, however many jobs there are.
         nap = min(self._interval / 4, 1 + len(self.jobs) / 200)
-        time.sleep(max(nap, 4 * (time.monotonic() - began)))
+        self.target.wait(max(nap, 4 * (time.monotonic() - began)))
         return True
 
     def _any_still_exiting(self) -> bool:
