@@ -163,9 +163,12 @@ def file_stamp(path: Path | str) -> bytes:
     return b""
 
 
-def write_json(path: Path, content: Any, *, mode: int | None = None, sync: bool = False) -> None:
+def write_json(
+    path: Path, content: Any, *, mode: int | None = None, sync: bool = False, indent: int | None = 1
+) -> None:
+    """Without an `indent` it is several times as fast."""
     with replacing(path, mode=mode, sync=sync) as file:
-        file.write(json.dumps(content, indent=1).encode())
+        file.write(json.dumps(content, indent=indent).encode())
 
 
 def read_json(path: Path) -> Any:
@@ -176,8 +179,11 @@ def read_json(path: Path) -> Any:
         return None
 
 
-def write_checked_json(path: Path, content: dict[str, Any], *, sync: bool = False) -> None:
-    write_json(path, content | {"checksum": _json_checksum(content)}, sync=sync)
+def write_checked_json(path: Path, content: dict[str, Any], *, sync: bool = False, spare: Path | None = None) -> None:
+    text = json.dumps(content | {"checksum": _json_checksum(content)}, indent=1).encode()
+    for each in filter(None, (path, spare)):
+        with replacing(each, sync=sync) as file:
+            file.write(text)
 
 
 def read_checked_json(path: Path) -> dict[str, Any]:

@@ -61,8 +61,7 @@ class RunFolder:
 
     def save(self, **changes: Any) -> None:
         self.manifest = self.manifest | changes
-        for path in self._manifests:
-            write_checked_json(path, self.manifest, sync=True)
+        write_checked_json(self._manifests[0], self.manifest, sync=True, spare=self._manifests[1])
 
     def owns(self, mark: dict[str, Any]) -> bool:
         """Say whether this run wrote the data that has this mark."""

@@ -33,4 +33,4 @@ def publish_status(folder: RunFolder, stage: dict[str, Any]) -> None:
     with suppress(OSError):  # no run should fail over its own report
         stages = [entry for entry in (read_json(folder.status) or {}).get("stages", []) if entry["key"] != stage["key"]]
         status = {"format": FORMAT, "updated": time.time(), "driver": this_process(), "stages": [*stages, stage]}
-        write_json(folder.status, status)
+        write_json(folder.status, status, indent=None)
