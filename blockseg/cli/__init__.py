@@ -1,5 +1,7 @@
 """The `blockseg` command. Each subcommand is the `command` of the module of its name, loaded when it is called."""
 
+import atexit
+import gc
 import importlib
 import signal
 import sys
@@ -58,3 +60,4 @@ class _WarningPrinter:
 @click.version_option(__version__)
 def main() -> None:
     """Segment 3-D microscopy volumes far larger than memory."""
+    atexit.register(gc.freeze)  # else Python spends tenths of a second on taking its libraries apart
