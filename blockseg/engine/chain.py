@@ -17,6 +17,7 @@ from blockseg.engine.data.run_folder import digest
 from blockseg.engine.driver import manifest, preflight
 from blockseg.engine.driver.execution import Todo, assess, execute, fingerprint, salt_file
 from blockseg.engine.driver.inspection import Inspection, wanted_by
+from blockseg.engine.driver.launch import prepare_workers
 from blockseg.engine.driver.outputs import outputs_of, with_copies
 from blockseg.engine.driver.outputs.arrays import check_removable, foreign_in_array
 from blockseg.engine.driver.outputs.kinds import Output
@@ -103,6 +104,7 @@ class Chain:
             self.inspection.restore_metadata(stage.key for stage in self.stages)
             self.check()
             if not self.folder.manifest.get("results"):  # a wrong map should not cost a pass over all of it
+                prepare_workers(self.stages)
                 self.check_ahead(self.stages)
             self._inspect()
             for stage in forced:

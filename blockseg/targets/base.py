@@ -61,7 +61,7 @@ class Batch:
     request: Request
     preloadable: bool = False  # `command` is `python -m MODULE ...` of this Python, and its `main` may run repeatedly
     script_folder: Path | None = None  # inside `folder`, if the script is not to lie there itself
-    isolated: bool = False  # `main` may run only once in a process, after the module's `preload`
+    isolated: bool = False  # `main` needs a new process, but for the imports that the module's `preloadable` names
 
     def make_log_folders(self) -> None:
         for log in self.log(0), self.error_log(0):

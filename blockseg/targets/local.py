@@ -11,7 +11,7 @@ import subprocess
 import sys
 import threading
 import uuid
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -58,12 +58,15 @@ class _Worker:
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=self.environment)
 
     def start(self, batch: Batch, index: int) -> None:
-        assert self.process.stdin
         _, _, module, *arguments = batch.command
         logs = [str(batch.log(index)), str(batch.error_log(index))]
         job = {"module": module, "arguments": [*arguments, str(index)], "logs": logs, "isolated": self.isolated}
+        self.send(job | {"folder": _current_folder()})
+
+    def send(self, message: Mapping[str, object]) -> None:
+        assert self.process.stdin
         with suppress(BrokenPipeError):  # a dead worker shows as a dead job
-            os.write(self.process.stdin.fileno(), json.dumps(job | {"folder": _current_folder()}).encode() + b"\n")
+            os.write(self.process.stdin.fileno(), json.dumps(message).encode() + b"\n")
 
     def poll(self) -> int | None:
         assert self.process.stdout
@@ -100,6 +103,15 @@ def _take_worker(isolated: bool) -> _Worker:
             return worker
         worker.kill()
     return _Worker(isolated)
+
+
+def warm_up(count: int, now: Sequence[str], after_a_job: Sequence[str]) -> None:
+    """Have workers import these modules at times when they would wait for the driver."""
+    with _queue_lock:
+        workers = [_take_worker(isolated=False) for _ in range(min(count, usable_cores()) - len(_live))]
+        for worker in workers:
+            worker.send({"now": now, "after_a_job": after_a_job})
+        _idle_workers.extend(workers)
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """A process that runs one job's entry point after another, so that libraries and kernels load only once.
 
-It reads one JSON line per job, answers with the exit code, and ends when its driver does.
+It reads one JSON line per job, answers with the exit code, and ends when its driver does. A line that names only
+modules to import gets no answer.
 """
 
 import ctypes
@@ -20,8 +21,12 @@ _SET_PARENT_DEATH_SIGNAL = 1  # of Linux's prctl
 def serve() -> None:
     on_ctrl_c = signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the driver, which then ends its jobs
     answers = os.fdopen(os.dup(1), "wb", buffering=0)
+    later: list[str] = []
     for line in sys.stdin:
-        job = json.loads(line)
+        if "module" not in (job := json.loads(line)):
+            _import_ahead(job["now"])
+            later = job["after_a_job"]
+            continue
         for descriptor, path in enumerate(job["logs"], start=1):
             with Path(path).open("ab") as log:
                 os.dup2(log.fileno(), descriptor)
@@ -34,13 +39,21 @@ def serve() -> None:
         with suppress(BrokenPipeError):
             answers.write(b"%d\n" % code)
         gc.collect()
-        gc.freeze()  # what is left is loaded libraries; later collections need not look at them
+        _import_ahead(later)
+
+
+def _import_ahead(modules: list[str]) -> None:
+    gc.disable()
+    with suppress(Exception):  # the job that needs them reports it
+        while modules:
+            importlib.import_module(modules.pop(0))
+    gc.freeze()  # what is there is loaded libraries; later collections need not look at them
+    gc.enable()
 
 
 def _run_in_fork(entry: Any, job: dict[str, Any], answers: BinaryIO, on_ctrl_c: Any) -> int:
     """The fork is made to look like a new `python -m`. Such a worker runs no job itself, so it has no threads."""
-    entry.preload(job["arguments"])
-    gc.freeze()
+    _import_ahead(entry.preloadable(job["arguments"]))
     worker = os.getpid()
     if child := os.fork():
         return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])

@@ -17,8 +17,8 @@ import atexit, json, os, sys, time
 
 calls = []
 
-def preload(arguments):
-    import numpy.random
+def preloadable(arguments):
+    return ["numpy.random"]
 
 def main(arguments):
     import neighbour, numpy

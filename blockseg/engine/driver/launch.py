@@ -2,10 +2,12 @@
 
 import json
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from blockseg.engine.block_stage import BlockStage
 from blockseg.engine.config.files import config_path
 from blockseg.engine.config.model import WAITING_KEYS, Config
 from blockseg.engine.config.resources import Resources
@@ -16,7 +18,7 @@ from blockseg.engine.jobs.supervisor import Supervisor
 from blockseg.engine.stage import Stage
 from blockseg.engine.values import OnlyHere, encode
 from blockseg.targets import find_target
-from blockseg.targets.local import Inline, Local
+from blockseg.targets.local import Inline, Local, warm_up
 from blockseg.version import __version__
 
 
@@ -47,6 +49,15 @@ def launch(stage: Stage, record: Record, units: np.ndarray, wrapped: Stage | Non
     if value is None:
         return work_inline(work, wrapped or stage)
     return Supervisor(work, find_target(context.target), context.folder).run()
+
+
+def prepare_workers(stages: Sequence[Stage]) -> None:
+    """Let the local workers start while the driver reads the input, and load numba while it ends the first stage."""
+    first, kernels = stages[0], next((stage.kernels for stage in stages if stage.kernels), ())
+    if kernels and isinstance(first, BlockStage) and first.context.target.lower() == Local.name:
+        own = (type(stage).__module__ for stage in stages[:2])
+        now = ["blockseg.engine.jobs.job", *(module for module in own if module.startswith("blockseg."))]
+        warm_up(min(first.context.max_jobs, len(first.units())), now, [f"blockseg.kernels.{each}" for each in kernels])
 
 
 def for_jobs(stage: Stage) -> Any:

@@ -1,6 +1,8 @@
 """The entry point of every job: `python -m blockseg.engine.jobs.job JOB_FILE INDEX`."""
 
+import atexit
 import errno
+import gc
 import re
 import resource
 import sys
@@ -10,7 +12,6 @@ import traceback
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -44,12 +45,12 @@ def main(arguments: Sequence[str]) -> int:
         return 1
 
 
-def preload(arguments: Sequence[str]) -> None:
-    """Import what is blockseg's own in a job that also runs a user's code."""
-    with suppress(OSError, ValueError, ImportError):  # `main` reports them
+def preloadable(arguments: Sequence[str]) -> list[str]:
+    """Return the modules that are blockseg's own, of a job that also runs a user's code."""
+    with suppress(OSError, ValueError):  # `main` reports them
         named = re.findall(r'"module": "(blockseg\.[\w.]+)"', Path(arguments[0]).read_text())
-        for module in ("blockseg.engine.user_stage", *named):
-            import_module(module)
+        return ["blockseg.engine.user_stage", *named]
+    return []
 
 
 def _run(folder: JobFolder, index: int) -> int:
@@ -134,4 +135,5 @@ def _peak_gigabytes() -> float:
 
 
 if __name__ == "__main__":
+    atexit.register(gc.freeze)  # else Python spends tenths of a second on taking its libraries apart
     sys.exit(main(sys.argv[1:]))
