@@ -12,14 +12,19 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_pyfunc_call():
-    # Preloaded workers are replaced when the environment changes, which this variable would do for every test.
-    os.environ.pop("PYTEST_CURRENT_TEST", None)
-    return (yield)
+class KeepingWorkers:
+    """Preloaded workers are replaced when the environment changes, which pytest's variable would do for every test."""
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_pyfunc_call(self):
+        os.environ.pop("PYTEST_CURRENT_TEST", None)
+        return (yield)
+
+    pytest_fixture_setup = pytest_pyfunc_call
 
 
-pytest_fixture_setup = pytest_pyfunc_call
+def pytest_configure(config):
+    config.pluginmanager.register(KeepingWorkers())  # the hooks of this file do not see the session's fixtures
 
 
 @pytest.fixture
