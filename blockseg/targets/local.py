@@ -52,8 +52,8 @@ def _current_folder() -> str:
 class _Worker:
     """A preloaded process. It outlives its job and serves the next, of any stage or workflow."""
 
-    def __init__(self, isolated: bool) -> None:
-        self.environment, self.isolated = _environment(), isolated
+    def __init__(self, isolated: bool, env: Mapping[str, str]) -> None:
+        self.environment, self.isolated, self.has_env = _environment() | dict(env), isolated, bool(env)
         command = [sys.executable, "-P", "-m", "blockseg.targets.local_worker"]
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=self.environment)
 
@@ -96,19 +96,20 @@ def _end_idle_workers() -> None:
         _idle_workers.pop().kill()
 
 
-def _take_worker(isolated: bool) -> _Worker:
-    for worker in [worker for worker in reversed(_idle_workers) if worker.isolated == isolated]:
+def _take_worker(isolated: bool, env: Mapping[str, str]) -> _Worker:
+    """Workers of another kind are kept for the stages that need them."""
+    for worker in [each for each in reversed(_idle_workers) if (each.isolated, each.has_env) == (isolated, bool(env))]:
         _idle_workers.remove(worker)
-        if worker.process.poll() is None and worker.environment == _environment():
+        if worker.process.poll() is None and worker.environment == _environment() | dict(env):
             return worker
         worker.kill()
-    return _Worker(isolated)
+    return _Worker(isolated, env)
 
 
-def warm_up(count: int, now: Sequence[str], after_a_job: Sequence[str]) -> None:
+def warm_up(count: int, env: Mapping[str, str], now: Sequence[str], after_a_job: Sequence[str]) -> None:
     """Have workers import these modules at times when they would wait for the driver."""
     with _queue_lock:
-        workers = [_take_worker(isolated=False) for _ in range(min(count, usable_cores()) - len(_live))]
+        workers = [_take_worker(False, env) for _ in range(min(count, usable_cores()) - len(_live))]
         for worker in workers:
             worker.send({"now": now, "after_a_job": after_a_job})
         _idle_workers.extend(workers)
@@ -202,8 +203,8 @@ class Local(Target):
 
     def _start(self, batch: Batch, index: int, gpus: Sequence[str]) -> _Worker | subprocess.Popen[bytes]:
         can_preload = batch.preloadable and (sys.platform == "linux" or not batch.isolated)  # macOS cannot fork safely
-        if can_preload and not (batch.request.env or batch.request.modules or gpus):
-            worker = _take_worker(batch.isolated)
+        if can_preload and not (batch.request.modules or gpus):
+            worker = _take_worker(batch.isolated, batch.request.env)
             worker.start(batch, index)
             return worker
         environment = _environment() | ({VISIBLE_GPUS: ",".join(gpus)} if gpus else {})

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from dataclasses import replace
 
 import psutil
 import pytest
@@ -25,7 +26,7 @@ def main(arguments):
 
     calls.append(1)
     facts = {"calls": len(calls), "word": neighbour.WORD, "random": numpy.random.random(), "stdin": sys.stdin.read()}
-    print(json.dumps(facts | {"pid": os.getpid(), "parent": os.getppid()}), flush=True)
+    print(json.dumps(facts | {"pid": os.getpid(), "parent": os.getppid(), "note": os.environ.get("NOTE")}), flush=True)
     atexit.register(print, "goodbye")
     time.sleep(int(arguments[0]))
     return 3
@@ -37,11 +38,12 @@ def start(tmp_path, monkeypatch):
     (tmp_path / "entry.py").write_text(ENTRY)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
 
-    def start(word, seconds=0):
+    def start(word, seconds=0, **env):
         (folder := tmp_path / word).mkdir()
         (folder / "neighbour.py").write_text(f"WORD = {word!r}")
         monkeypatch.chdir(folder)
-        batch = Batch(word, folder, [sys.executable, "-m", "entry", str(seconds)], Request(), True, isolated=True)
+        batch = Batch(word, folder, [sys.executable, "-m", "entry", str(seconds)], Request(env=env), True)
+        batch = replace(batch, isolated=True)
         Local().write_script(batch)
         (ids,) = Local().submit(batch, [0])
         wait_until(lambda: batch.log(0).exists() and "\n" in batch.log(0).read_text())
@@ -61,6 +63,13 @@ def test_forks_of_one_worker_share_no_state_and_end_in_order(start):
         seen.append(facts)
     assert seen[0]["parent"] == seen[1]["parent"]
     assert seen[0]["random"] != seen[1]["random"]
+
+
+def test_a_job_has_the_variables_of_its_own_request(start):
+    for word, env in {"a": {"NOTE": "it's $a"}, "b": {"NOTE": "b"}, "none": {}}.items():
+        job, facts, _ = start(word, **env)
+        wait_until(lambda job=job: Local().poll([job])[job].state is State.ENDED)
+        assert facts["note"] == env.get("NOTE")
 
 
 def test_cancelling_ends_the_fork(start):

@@ -57,7 +57,8 @@ def prepare_workers(stages: Sequence[Stage]) -> None:
     if kernels and isinstance(first, BlockStage) and first.context.target.lower() == Local.name:
         own = (type(stage).__module__ for stage in stages[:2])
         now = ["blockseg.engine.jobs.job", *(module for module in own if module.startswith("blockseg."))]
-        warm_up(min(first.context.max_jobs, len(first.units())), now, [f"blockseg.kernels.{each}" for each in kernels])
+        count, env = min(first.context.max_jobs, len(first.units())), first.resources().request.env
+        warm_up(count, env, now, [f"blockseg.kernels.{each}" for each in kernels])
 
 
 def for_jobs(stage: Stage) -> Any:
