@@ -60,20 +60,22 @@ def enter(context: Context, last: Stage, done: Sequence[Stage], current: Stage |
         roles |= stage.roles()
         for data in (*stage.inputs(), *stage.outputs()):
             is_tracked = not data.scratch and (not isinstance(data, File) or data in stage.outputs())
-            if is_tracked and (token := mark_of(data, folder).get("token")):
-                seen.setdefault(data.location, [kind_of(data), folder.relative(data.location), token, stage.label])
+            if is_tracked and data.location not in seen:
+                token = mark_of(data, folder).get("token")
+                seen[data.location] = [kind_of(data), folder.relative(data.location), token, stage.label]
     if current:
         begun = current.roles().items()
         roles = {role: value for role, value in begun if role == "method" or value in current.inputs()} | roles
     stages = [*done, *filter(None, [current])]
-    configs = ({file: each.changed() for file, each in stage.context.loaded.items()} for stage in stages)
+    contexts = {id(stage.context): stage.context for stage in stages}.values()
+    configs = ({file: config.changed() for file, config in each.loaded.items()} for each in contexts)
     entry = {
         "last": last.key,
         "at": str(folder.path),
         "outputs": [folder.relative(data.location) for data in ends],
         "stages": [stage.key for stage in stages],
         "roles": {role: _stored(folder, value) for role, value in roles.items() if value is not None},
-        "data": list(seen.values()),
+        "data": [row for row in seen.values() if row[2]],
         "target": context.target,
         "max_jobs": context.max_jobs,
         "config_dir": folder.relative(Location(context.config_dir)) if context.config_dir else None,

@@ -3,7 +3,8 @@
 import shutil
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache
 from pathlib import Path
 
 import blockseg
@@ -50,20 +51,21 @@ def check_places(stages: Sequence[Stage]) -> None:
     read: dict[Location, Location] = {}
     only_volumes: dict[Location, Location] = {}
     arrays: list[Location] = []
+    canonical = cache(_canonical)
     for stage in (stage for stage in stages if not isinstance(stage, Publish)):
         for data in (data for data in stage.inputs() if data.location not in made):
-            if not getattr(data, "in_place", False) and _canonical(found := _checked_input(data)) not in read:
-                read[_canonical(found)] = found
+            if not getattr(data, "in_place", False) and canonical(found := _checked_input(data)) not in read:
+                read[canonical(found)] = found
                 arrays += [found] * isinstance(data, Rows)
                 if found.key and not data.location.key:
-                    only_volumes[_canonical(data.location)] = found
+                    only_volumes[canonical(data.location)] = found
         for data in stage.outputs():
-            if _canonical(data.location) in read or data.location in made:
+            if canonical(data.location) in read or data.location in made:
                 raise DataError(f"{data} is both an output and an input, or two outputs. Give each its own name.")
-            _check_not_nested(data, read, made.values())
+            _check_not_nested(data, read, made.values(), canonical)
             for other in arrays if isinstance(data, Rows) else ():
                 storage.check_not_a_slice(data.location, other)
-            if found_alone := only_volumes.get(_canonical(Location(data.location.path))):
+            if found_alone := only_volumes.get(canonical(Location(data.location.path))):
                 raise DataError(f"{found_alone.path} is to take an output too, so name the input in it: {found_alone}.")
             made[data.location] = data
 
@@ -145,14 +147,16 @@ def _canonical(location: Location) -> Location:
     return Location(str(location) if location.is_remote else str(Path(location.path, location.key).resolve()))
 
 
-def _check_not_nested(data: Data, read: dict[Location, Location], made: Iterable[Data]) -> None:
+def _check_not_nested(
+    data: Data, read: dict[Location, Location], made: Iterable[Data], canonical: Callable[[Location], Location]
+) -> None:
     """A dataset has no room for anything but its chunks."""
     if not isinstance(data, Rows | Store):
         return
-    own = f"{_canonical(data.location).path}/"
+    own = f"{canonical(data.location).path}/"
     kinds = (Rows, Store) if isinstance(data, Rows) else (Rows,)  # stores may lie within each other
     arrays = [other for other in made if isinstance(other, kinds)]
-    for place, other in (read | {_canonical(other.location): other.location for other in arrays}).items():
+    for place, other in (read | {canonical(other.location): other.location for other in arrays}).items():
         if place.path.startswith(own) or (other.key and own.startswith(f"{place.path}/")):
             raise DataError(
                 f"{data} is to be written, but it and {other} lie one inside the other. "
