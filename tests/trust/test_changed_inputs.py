@@ -49,6 +49,7 @@ def store(kind, folder, values):
         pages = tifffile.memmap(path)
         pages[pages != values] = values[pages != values]
         pages.flush()
+        path.touch()  # tmpfs keeps no times for writes through a map
     else:
         is_new = not path.exists()
         file = {"n5": z5py.File, "zarr": z5py.File, "h5": h5py.File}[kind](path, "a")

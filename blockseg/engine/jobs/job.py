@@ -46,10 +46,10 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def preloadable(arguments: Sequence[str]) -> list[str]:
-    """Return the modules that are blockseg's own, of a job that also runs a user's code."""
+    """Return the modules that blockseg itself needs in a job that also runs a user's code."""
     with suppress(OSError, ValueError):  # `main` reports them
         named = re.findall(r'"module": "(blockseg\.[\w.]+)"', Path(arguments[0]).read_text())
-        return ["blockseg.engine.user_stage", *named]
+        return ["blockseg.engine.user_stage", "numpy.ma", *named]  # `np.unique` imports it when first called
     return []
 
 
