@@ -11,9 +11,10 @@ import subprocess
 import sys
 import threading
 import uuid
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from blockseg.targets.base import Batch, Cause, Refused, Request, State, Status, Target
 from blockseg.targets.script import HUGE_PAGES, render_script, save_script
@@ -42,21 +43,30 @@ def _environment() -> dict[str, str]:
     return {**_ONE_THREAD, "GLIBC_TUNABLES": HUGE_PAGES, **os.environ}
 
 
+def _current_folder() -> str:
+    with suppress(FileNotFoundError):
+        return str(Path.cwd())
+    return ""
+
+
 class _Worker:
     """A preloaded process. It outlives its job and serves the next, of any stage or workflow."""
 
-    def __init__(self) -> None:
-        self.environment = _environment()
+    def __init__(self, isolated: bool, env: Mapping[str, str]) -> None:
+        self.environment, self.isolated, self.has_env = _environment() | dict(env), isolated, bool(env)
         command = [sys.executable, "-P", "-m", "blockseg.targets.local_worker"]
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=self.environment)
 
     def start(self, batch: Batch, index: int) -> None:
-        assert self.process.stdin
         _, _, module, *arguments = batch.command
         logs = [str(batch.log(index)), str(batch.error_log(index))]
+        job = {"module": module, "arguments": [*arguments, str(index)], "logs": logs, "isolated": self.isolated}
+        self.send(job | {"folder": _current_folder()})
+
+    def send(self, message: Mapping[str, object]) -> None:
+        assert self.process.stdin
         with suppress(BrokenPipeError):  # a dead worker shows as a dead job
-            line = json.dumps({"module": module, "arguments": [*arguments, str(index)], "logs": logs})
-            os.write(self.process.stdin.fileno(), line.encode() + b"\n")
+            os.write(self.process.stdin.fileno(), json.dumps(message).encode() + b"\n")
 
     def poll(self) -> int | None:
         assert self.process.stdout
@@ -86,13 +96,23 @@ def _end_idle_workers() -> None:
         _idle_workers.pop().kill()
 
 
-def _take_worker() -> _Worker:
-    while _idle_workers:
-        worker = _idle_workers.pop()
-        if worker.process.poll() is None and worker.environment == _environment():
+def _take_worker(isolated: bool, env: Mapping[str, str]) -> _Worker:
+    """Workers of another kind are kept for the stages that need them."""
+    for worker in [each for each in reversed(_idle_workers) if (each.isolated, each.has_env) == (isolated, bool(env))]:
+        _idle_workers.remove(worker)
+        if worker.process.poll() is None and worker.environment == _environment() | dict(env):
             return worker
         worker.kill()
-    return _Worker()
+    return _Worker(isolated, env)
+
+
+def warm_up(count: int, env: Mapping[str, str], now: Sequence[str], after_a_job: Sequence[str]) -> None:
+    """Have workers import these modules at times when they would wait for the driver."""
+    with _queue_lock:
+        workers = [_take_worker(False, env) for _ in range(min(count, usable_cores()) - len(_live))]
+        for worker in workers:
+            worker.send({"now": now, "after_a_job": after_a_job})
+        _idle_workers.extend(workers)
 
 
 @dataclass
@@ -113,7 +133,7 @@ os.register_at_fork(after_in_child=_live.clear)
 
 class Local(Target):
     name = "local"
-    poll_seconds = (0.004, 0.05)
+    poll_seconds = (0.05, 0.05)
     shares_host = True
 
     def check(self, request: Request) -> Sequence[str]:
@@ -148,6 +168,16 @@ class Local(Target):
             live = {key: Status(State.RUNNING if _live[key].runner else State.QUEUED) for key in ids if key in _live}
             return live | {key: _ended[key] for key in ids if key in _ended}
 
+    def wait(self, seconds: float) -> None:
+        answers = select.poll()
+        with _queue_lock:
+            for job in _live.values():
+                if isinstance(job.runner, _Worker) and job.runner.process.stdout:
+                    answers.register(job.runner.process.stdout, select.POLLIN)
+        if answers.poll(1000 * seconds):
+            with _queue_lock:
+                self._advance()
+
     def cancel(self, ids: Collection[str]) -> None:
         with _queue_lock:
             for job_id in _live.keys() & ids:
@@ -172,8 +202,9 @@ class Local(Target):
                 taken.update(gpus)
 
     def _start(self, batch: Batch, index: int, gpus: Sequence[str]) -> _Worker | subprocess.Popen[bytes]:
-        if batch.preloadable and not (batch.request.env or batch.request.modules or gpus):
-            worker = _take_worker()
+        can_preload = batch.preloadable and (sys.platform == "linux" or not batch.isolated)  # macOS cannot fork safely
+        if can_preload and not (batch.request.modules or gpus):
+            worker = _take_worker(batch.isolated, batch.request.env)
             worker.start(batch, index)
             return worker
         environment = _environment() | ({VISIBLE_GPUS: ",".join(gpus)} if gpus else {})

@@ -2,10 +2,12 @@
 
 import json
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from blockseg.engine.block_stage import BlockStage
 from blockseg.engine.config.files import config_path
 from blockseg.engine.config.model import WAITING_KEYS, Config
 from blockseg.engine.config.resources import Resources
@@ -16,7 +18,7 @@ from blockseg.engine.jobs.supervisor import Supervisor
 from blockseg.engine.stage import Stage
 from blockseg.engine.values import OnlyHere, encode
 from blockseg.targets import find_target
-from blockseg.targets.local import Inline, Local
+from blockseg.targets.local import Inline, Local, warm_up
 from blockseg.version import __version__
 
 
@@ -41,12 +43,22 @@ def launch(stage: Stage, record: Record, units: np.ndarray, wrapped: Stage | Non
         resources=resources,
         config_files=config_files(stage, resources),
         waits=context.shared.model_dump(include=set(WAITING_KEYS)),
-        # A user's own module may be edited between runs, so it gets a new process each time.
-        preloadable='"found_at": ' not in json.dumps(value) and list(resources.interpreter) == [sys.executable],
+        preloadable=list(resources.interpreter) == [sys.executable],
+        isolated='"found_at": ' in json.dumps(value),  # a user's own module may be edited between runs
     )
     if value is None:
         return work_inline(work, wrapped or stage)
     return Supervisor(work, find_target(context.target), context.folder).run()
+
+
+def prepare_workers(stages: Sequence[Stage]) -> None:
+    """Let the local workers start while the driver reads the input, and load numba while it ends the first stage."""
+    first, kernels = stages[0], next((stage.kernels for stage in stages if stage.kernels), ())
+    if kernels and isinstance(first, BlockStage) and first.context.target.lower() == Local.name:
+        own = (type(stage).__module__ for stage in stages[:2])
+        now = ["blockseg.engine.jobs.job", *(module for module in own if module.startswith("blockseg."))]
+        count, env = min(first.context.max_jobs, len(first.units())), first.resources().request.env
+        warm_up(count, env, now, [f"blockseg.kernels.{each}" for each in kernels])
 
 
 def for_jobs(stage: Stage) -> Any:
