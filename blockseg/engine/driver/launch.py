@@ -32,6 +32,8 @@ def launch(stage: Stage, record: Record, units: np.ndarray, wrapped: Stage | Non
     record.hand_to_jobs()
     spec["context"] = {"config_dir": context.config_dir, "suffix": context.suffix, "pinned": configs}
     spec["context"] |= {"findings": context.findings} if context.findings else {}
+    if isinstance(stage, BlockStage):  # else one job may get all the slivers at the edge of the volume
+        units = units[np.argsort(-stage.grid.voxels(units), kind="stable")]
     work = Work(
         label=stage.label,
         key=record.key,

@@ -73,7 +73,7 @@ def flood_from_seeds(boundaries: np.ndarray, mask: np.ndarray | None, recipe: Re
     heights = recipe.smooth(boundaries, recipe.sigma_weights)
     basins.mix_in_place(heights.reshape(-1), distance.reshape(-1), recipe.alpha, _DISTANCE_SCALE)
     seeds = seeds[np.argsort(distance.reshape(-1)[seeds], kind="stable")]
-    del distance
+    del boundaries, distance
     if mask is not None:
         heights[~mask] = np.inf
     labels, count = basins.find_basins(heights, recipe.apply_ws_2d)

@@ -226,22 +226,21 @@ class Watershed(Labelling):
         inside, recipe, halo = self.foreground(), watershed.Recipe(**self.recipe), self.halo
         reader, grow = self.reader(in_slices=recipe.apply_ws_2d), self.grower(recipe.apply_ws_2d)
 
+        def read(box: Box, mask: np.ndarray | None) -> np.ndarray:
+            return watershed.denoised(reader.boundaries(box, self.config.agglomerate_channels, mask), mask, recipe)
+
         def label(block: Block) -> Labelled:
             box = block.padded(halo)
             core, mask = box_within(block.box, box), inside(box)
-            boundaries = reader.boundaries(box, self.config.agglomerate_channels, mask)
-            boundaries = watershed.denoised(boundaries, mask, recipe)
             if self.config.engine == "vigra":
                 from blockseg.kernels.fragments.vigra_watershed import vigra_watershed
 
-                whole = vigra_watershed(boundaries, mask, recipe)
+                whole = vigra_watershed(boundaries := read(box, mask), mask, recipe)
                 labels, count = (
                     whole if box == block.box else watershed.split_after_crop(whole[0][core], boundaries[core], recipe)
                 )
                 return grow(labels, block.box), count, {}
-            boundaries = stitching.wall_in(boundaries, core)
-            flooded = watershed.flood_from_seeds(boundaries, mask, recipe)
-            del boundaries
+            flooded = watershed.flood_from_seeds(stitching.wall_in(read(box, mask), core), mask, recipe)
             if box == block.box:
                 return grow(flooded.labels, box), flooded.n_fragments, {}
             labels, count, guests = stitching.crop(flooded, core, recipe.apply_ws_2d)
