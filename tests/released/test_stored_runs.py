@@ -11,10 +11,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import z5py
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_array_equal
+from skimage.metrics import variation_of_information
 
 import blockseg
 from blockseg.engine.context import Context
+from blockseg.kernels.solvers.multicut import energy
 from blockseg.tools.runs.verify import verify
 from tests.released import runs
 from tests.released.runs import FINISHED, RUNS, STOPPED_IN, read
@@ -45,11 +47,30 @@ class Stored:
 
     def assert_results_are_the_releases(self):
         for result in self.run.results:
-            if result.endswith(".json"):  # it may have gained keys
-                now, then = (json.loads("".join(lines)) for lines in (read(result), self.expected[result]))
-                assert now.items() >= then.items()
+            self.assert_result_is_the_releases(result)
+
+    def assert_result_is_the_releases(self, result):
+        if result.endswith(".json"):  # it may have gained keys
+            now, then = (json.loads("".join(lines)) for lines in (read(result), self.expected[result]))
+            assert now.items() >= then.items()
+        else:
+            assert_array_equal(read(result), self.expected[result], err_msg=result)
+
+    def assert_results_are_as_good(self):
+        """For what is computed anew: the watershed may break ties otherwise, and the solver find other solutions."""
+        for result in self.run.results:
+            now, then = read(result), self.expected[result]
+            if self.run.call is runs.stored_problem and result.endswith("labels"):
+                edges, costs = read("in.n5/graph/edges"), read("in.n5/graph/costs")
+                assert energy(edges, costs, now) <= 0.995 * energy(edges, costs, then)
+            elif result in ("out.n5/fragments", "out.n5/segments") and not np.array_equal(now, then):
+                assert distance(now, then) < 0.1
             else:
-                assert_array_equal(read(result), self.expected[result], err_msg=result)
+                self.assert_result_is_the_releases(result)
+
+
+def distance(labels, others):
+    return variation_of_information(labels, others).sum()
 
 
 @pytest.fixture(scope="module")
@@ -115,7 +136,7 @@ def test_the_same_call_gives_the_releases_result_from_the_inputs_alone(stored, n
         if path.name not in runs.INPUTS:
             shutil.rmtree(path) if path.is_dir() else path.unlink()
     stored.run.call()
-    stored.assert_results_are_the_releases()
+    stored.assert_results_are_as_good()
 
 
 @each(STOPPED_IN)
@@ -159,7 +180,8 @@ def test_the_viewer_starts(stored):
 @each(name for name, run in RUNS.items() if run.takes_beta)
 def test_a_new_beta_reuses_fragments_and_features(stored):
     stored.run.call(beta=runs.NEW_BETA)
-    assert same_partition(read(stored.run.results[0]), stored.expected["new beta"])
+    result, wanted = stored.run.results[0], stored.expected["new beta"]
+    assert distance(read(result), wanted) <= distance(stored.expected[result], wanted) / 4 + 1e-9
     assert "probs_to_costs" in stored.stages_with_jobs()
     assert not stored.stages_with_jobs() & {"watershed", "write_fragments", "block_edge_features", "learn_rf"}
 
@@ -206,16 +228,17 @@ def test_a_problem_is_solved_again_in_a_new_run_folder(stored):
     with pytest.raises(blockseg.BlocksegError, match="solution was written by another run"):
         stored.run.call()
     stored.run.call(overwrite=True)
-    stored.assert_results_are_the_releases()
+    stored.assert_results_are_as_good()
 
 
 @each(["trained_by_script"])
 def test_a_model_predicts_for_a_new_run_what_it_did(stored, not_automatic):
-    places = runs.SEGMENTING | runs.at(ws="new.n5/fragments", output="new.n5/segments")
+    places = runs.SEGMENTING | runs.at(output="new.n5/segments") | {"skip_ws": True}
     costs = {"rf_path": "model.npz", "node_label_dict": {"ignore": ("in.n5", "spot")}}
     folders = {"problem_path": "new_problem.n5", "tmp_folder": "new_run"}
     runs.scripted(blockseg.MulticutSegmentationWorkflow, **places | costs | folders)()
-    assert_allclose(blockseg.read_problem("new_problem.n5").costs, stored.expected["problem/costs"], rtol=1e-5)
+    same = np.isclose(blockseg.read_problem("new_problem.n5").costs, stored.expected["problem/costs"], rtol=1e-5)
+    assert same.mean() > 0.99  # quantiles are rounded now, so one may fall on the other side of a tree's threshold
     assert same_partition(read("new.n5/segments"), stored.expected["out.n5/segments"])
 
 

@@ -77,7 +77,11 @@ def _note_passes(recent, found, filled, here, there, heights_here, heights_there
             x, bits = np.uint64(at + lowest(bits)), bits & (bits - 1)
             pair = (np.uint64(min(here[x], there[x])) << np.uint64(32)) | np.uint64(max(here[x], there[x]))
             slot = ((pair * np.uint64(0x9E3779B97F4A7C15)) >> np.uint64(40)) & last
-            level, known = np.uint64(max(heights_here[x], heights_there[x])), recent[slot, 0] == pair
+            low, high = min(heights_here[x], heights_there[x]), max(heights_here[x], heights_there[x])
+            level, known = (
+                (np.uint64(high) << np.uint64(33)) | (np.uint64(low) << np.uint64(2)),
+                recent[slot, 0] == pair,
+            )
             found[np.uint64(filled), 0], found[np.uint64(filled), 1] = recent[slot, 0], recent[slot, 1]
             filled += not known
             recent[slot, 0], recent[slot, 1] = pair, min(level, recent[slot, 1] | (np.uint64(known) - np.uint64(1)))
@@ -106,13 +110,15 @@ def _list_passes(labels: np.ndarray, heights: np.ndarray, in_2d: bool, slots: in
 def find_passes(labels: np.ndarray, heights: np.ndarray, in_2d: bool) -> np.ndarray:
     """Return the pairs of touching regions, as `low << 32 | high`, by the height of the lowest way between them.
 
-    A pair may come again later. Heights are float32 from 0 up, which sort as their bits do.
+    Of equally high ways, that with the lower other side is first. A pair may come again later.
+    Heights are float32 from 0 up, which sort as their bits do.
     """
     slots = 2 ** min(labels[0].size.bit_length(), 15)
     pairs, levels = _list_passes(labels, heights.view(np.uint32), in_2d, slots).T
-    order = levels << np.uint64(32) | np.arange(len(levels), dtype=np.uint64)
+    numbers = np.uint64(2 ** len(levels).bit_length() - 1)  # they take the place of the last bits; argsort is slower
+    order = levels & ~numbers | np.arange(len(levels), dtype=np.uint64)
     order.sort()
-    pairs = pairs[order.astype(np.uint32)]
+    pairs = pairs[(order & numbers).view(np.int64)]
     return pairs[pairs != 0]
 
 
