@@ -6,15 +6,15 @@ numba does not notice a change in this file: after one, remove the kernels' `__p
 """
 
 import operator
-from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba import types
+from numba import extending, types
 from numba.core import cgutils
-from numba.extending import intrinsic, models, overload, register_model
+from numba.extending import models, overload, register_model
 
 WIDTH = 32
+intrinsic: Any = extending.intrinsic  # it drops the first parameter, which a type checker cannot know
 _INT, _BITS, _FLAGS = ir.IntType(32), ir.IntType(WIDTH), ir.VectorType(ir.IntType(1), WIDTH)
 
 
@@ -114,7 +114,7 @@ def _compare(symbol: str, builder: Any, dtype: Any, first: Any, second: Any) -> 
     return (builder.fcmp_ordered if dtype in types.real_domain else whole)(symbol, first, second)
 
 
-def _define(function: Callable[..., Any], how: str) -> None:
+def _define(function: Any, how: str) -> None:
     """`how` is an instruction or a comparison. With `min` and `max`, the comparison picks a lane."""
     gives_bits = not how.isalpha() and function not in (min, max)
 

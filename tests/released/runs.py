@@ -24,6 +24,7 @@ INPUTS = ("in.n5", "in.h5", "configs", "membranes.py")  # what the user brought
 OFFSETS = [[-1, 0, 0], [0, -1, 0], [0, 0, -1], [-4, 0, 0], [0, -4, 0], [0, 0, -4]]
 BLOCKS = 4  # of 16³ voxels
 NEW_BETA = 0.9
+LIFTED = {"lifted_edges": [[0, 2], [5, 63]], "lifted_costs": [-20.0, 4.0]}
 
 SHOWN = ("status", "report", "view")
 ALL_TOOLS = (*SHOWN, "doubts", "sweep")
@@ -159,8 +160,7 @@ def own_labels_relabelled_in_place():
 def stored_problem(**changes):
     if not Path("problem.n5").exists():
         graph = {name: read(f"in.n5/graph/{name}") for name in ("edges", "costs", "positions")}
-        lifted = {"lifted_edges": [[0, 2], [5, 63]], "lifted_costs": [-20.0, 4.0]}
-        blockseg.write_problem("problem.n5", **graph, **lifted, block_shape=(2, 4, 4))
+        blockseg.write_problem("problem.n5", **graph, **LIFTED, block_shape=(2, 4, 4))
     problem = {"problem_path": "problem.n5", "n_scales": 1, "settings": {"block_shape": [2, 4, 4]}} | changes
     scripted(blockseg.MulticutWorkflow, **problem, **at(assignment="out.n5/labels"))()
     scripted(blockseg.LiftedMulticutWorkflow, **problem, **at(assignment="out.n5/lifted"), tmp_folder="lifted_run")()

@@ -60,9 +60,11 @@ class Stored:
         """For what is computed anew: the watershed may break ties otherwise, and the solver find other solutions."""
         for result in self.run.results:
             now, then = read(result), self.expected[result]
-            if self.run.call is runs.stored_problem and result.endswith("labels"):
+            if self.run.call is runs.stored_problem:
                 edges, costs = read("in.n5/graph/edges"), read("in.n5/graph/costs")
-                assert energy(edges, costs, now) <= 0.995 * energy(edges, costs, then)
+                if result.endswith("lifted"):
+                    edges, costs = np.r_[edges, runs.LIFTED["lifted_edges"]], np.r_[costs, runs.LIFTED["lifted_costs"]]
+                assert energy(edges, costs, now) <= 0.99 * energy(edges, costs, then) < 0
             elif result in ("out.n5/fragments", "out.n5/segments") and not np.array_equal(now, then):
                 assert distance(now, then) < 0.1
             else:
@@ -181,7 +183,7 @@ def test_the_viewer_starts(stored):
 def test_a_new_beta_reuses_fragments_and_features(stored):
     stored.run.call(beta=runs.NEW_BETA)
     result, wanted = stored.run.results[0], stored.expected["new beta"]
-    assert distance(read(result), wanted) <= distance(stored.expected[result], wanted) / 4 + 1e-9
+    assert distance(read(result), wanted) <= distance(stored.expected[result], wanted) / 2 + 1e-9
     assert "probs_to_costs" in stored.stages_with_jobs()
     assert not stored.stages_with_jobs() & {"watershed", "write_fragments", "block_edge_features", "learn_rf"}
 

@@ -1,4 +1,4 @@
-"""Gaussian smoothing. It goes slice by slice in the cache, which makes it five times as fast as bioimage-cpp's."""
+"""Gaussian smoothing. It goes slice by slice in the cache, which makes it several times as fast as bioimage-cpp's."""
 
 import math
 from collections.abc import Sequence

@@ -38,13 +38,11 @@ def solve(
         return Partition(np.arange(n_nodes, dtype=np.uint32), False)
     graph = Graph.of(edges, costs, n_nodes)
     if choice.name == "auto":
-        (done, labels), lowest = resume or (0, None), math.inf
+        done, labels = resume or (0, None)
         for cycles, found in multilevel.cycles(graph, labels, done, deadline, choice.options["cycles"]):
             if on_checkpoint and cycles > done:
                 on_checkpoint(Checkpoint(cycles, found))
-            if (reached := moves.energy(*graph, found)) <= lowest:
-                labels, lowest = found, reached
-            done = cycles
+            done, labels = cycles, found
         assert labels is not None
         moves.move_nodes(*graph, labels := labels.copy())
         finished = done >= choice.options["cycles"]

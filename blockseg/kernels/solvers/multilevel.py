@@ -65,15 +65,18 @@ def improve(graph: Graph, labels: np.ndarray | None, cycle: int, deadline: float
 def cycles(
     graph: Graph, labels: np.ndarray | None, first: int, deadline: float, count: int
 ) -> Iterator[tuple[int, np.ndarray]]:
-    """Yield the number of finished cycles and the labels so far. The same start always gives the same end."""
+    """Yield the number of finished cycles and the labels so far. The last labels are the best."""
+    best, lowest = labels, np.inf
     for cycle in range(first, count):
         amount = _SHAKE * (count - 1 - cycle) / (count - 2) if 0 < cycle < count - 1 else 0
         seen = graph._replace(costs=moves.shaken(*graph, amount, -cycle)) if amount else graph
-        labels = improve(seen, labels, cycle, deadline)
+        labels = improve(seen, labels if amount else best, cycle, deadline)
         del seen
         moves.renumber(labels)
+        if (reached := moves.energy(*graph, labels)) <= lowest:
+            best, lowest = labels, reached
         if time.time() > deadline:
-            yield cycle, labels
+            yield cycle, labels if best is None else best
             return
         yield cycle + 1, labels
 

@@ -71,7 +71,7 @@ class _Column:
             try:
                 raw = isal_zlib.decompress(file.read(self.cuts[number + 1] - self.cuts[number]), _BARE, page.size + 1)
                 page.T[:] = np.frombuffer(raw, np.uint8).reshape(page.shape[::-1])
-            except (isal_zlib.error, ValueError):
+            except (isal_zlib.error, ValueError):  # type: ignore[misc]
                 return False
         return True
 
