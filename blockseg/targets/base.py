@@ -1,6 +1,7 @@
 """What the engine asks of a place that runs jobs."""
 
 import re
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -60,6 +61,7 @@ class Batch:
     request: Request
     preloadable: bool = False  # `command` is `python -m MODULE ...` of this Python, and its `main` may run repeatedly
     script_folder: Path | None = None  # inside `folder`, if the script is not to lie there itself
+    isolated: bool = False  # `main` needs a new process, but for the imports that the module's `preloadable` names
 
     def make_log_folders(self) -> None:
         for log in self.log(0), self.error_log(0):
@@ -153,6 +155,10 @@ class Target(ABC):
     @abstractmethod
     def cancel(self, ids: Collection[str]) -> None:
         """End these jobs and no others. Jobs that are over already are no error."""
+
+    def wait(self, seconds: float) -> None:
+        """Let this time pass, or less if the target learns without asking that a job has ended."""
+        time.sleep(seconds)
 
     def dry_run(self, batch: Batch) -> Refused | None:
         """Ask about a request without queueing it. Raise a refusal that is sure to last; return one that may pass."""

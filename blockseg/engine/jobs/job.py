@@ -1,6 +1,8 @@
 """The entry point of every job: `python -m blockseg.engine.jobs.job JOB_FILE INDEX`."""
 
+import atexit
 import errno
+import gc
 import re
 import resource
 import sys
@@ -9,6 +11,7 @@ import time
 import traceback
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +43,14 @@ def main(arguments: Sequence[str]) -> int:
     except Claimed as taken:
         print(f"Job {index} is already running: {taken}.", file=sys.stderr)
         return 1
+
+
+def preloadable(arguments: Sequence[str]) -> list[str]:
+    """Return the modules that blockseg itself needs in a job that also runs a user's code."""
+    with suppress(OSError, ValueError):  # `main` reports them
+        named = re.findall(r'"module": "(blockseg\.[\w.]+)"', Path(arguments[0]).read_text())
+        return ["blockseg.engine.user_stage", "numpy.ma", *named]  # `np.unique` imports it when first called
+    return []
 
 
 def _run(folder: JobFolder, index: int) -> int:
@@ -124,4 +135,5 @@ def _peak_gigabytes() -> float:
 
 
 if __name__ == "__main__":
+    atexit.register(gc.freeze)  # else Python spends tenths of a second on taking its libraries apart
     sys.exit(main(sys.argv[1:]))

@@ -23,6 +23,7 @@ from blockseg.storage.tables.block_labels import BlockLabels
 from blockseg.storage.volumes.volume import Form
 
 CHOICE_KEYS = {"apply_ws_2d", "apply_dt_2d", "pixel_pitch", "engine", "sigma_map", "sigma_weights", "threshold"}
+WATERSHED_KERNELS = ("fragments.distance", "fragments.smoothing", "fragments.basins", "labels.runs")
 _HALO = 8
 _NOT_IN_RECIPE = ("halo", "engine", "agglomerate_channels")
 _THICK_SLICES = 3  # from this ratio of slice thickness to pixel size, neighbouring slices overlap too little
@@ -181,7 +182,7 @@ class Watershed(Labelling):
 
     kind: type[WatershedConfig] = WatershedConfig
 
-    kernels = ("fragments.distance", "fragments.basins")
+    kernels = WATERSHED_KERNELS
     bytes_per_voxel = 24
 
     @property
@@ -225,22 +226,21 @@ class Watershed(Labelling):
         inside, recipe, halo = self.foreground(), watershed.Recipe(**self.recipe), self.halo
         reader, grow = self.reader(in_slices=recipe.apply_ws_2d), self.grower(recipe.apply_ws_2d)
 
+        def read(box: Box, mask: np.ndarray | None) -> np.ndarray:
+            return watershed.denoised(reader.boundaries(box, self.config.agglomerate_channels, mask), mask, recipe)
+
         def label(block: Block) -> Labelled:
             box = block.padded(halo)
             core, mask = box_within(block.box, box), inside(box)
-            boundaries = reader.boundaries(box, self.config.agglomerate_channels, mask)
-            boundaries = watershed.denoised(boundaries, mask, recipe)
             if self.config.engine == "vigra":
                 from blockseg.kernels.fragments.vigra_watershed import vigra_watershed
 
-                whole = vigra_watershed(boundaries, mask, recipe)
+                whole = vigra_watershed(boundaries := read(box, mask), mask, recipe)
                 labels, count = (
                     whole if box == block.box else watershed.split_after_crop(whole[0][core], boundaries[core], recipe)
                 )
                 return grow(labels, block.box), count, {}
-            boundaries = stitching.wall_in(boundaries, core)
-            flooded = watershed.flood_from_seeds(boundaries, mask, recipe)
-            del boundaries
+            flooded = watershed.flood_from_seeds(stitching.wall_in(read(box, mask), core), mask, recipe)
             if box == block.box:
                 return grow(flooded.labels, box), flooded.n_fragments, {}
             labels, count, guests = stitching.crop(flooded, core, recipe.apply_ws_2d)
