@@ -22,7 +22,16 @@ class _Commands(click.Group):
         return COMMANDS
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        return importlib.import_module(f"blockseg.cli.{cmd_name}").command if cmd_name in COMMANDS else None
+        if cmd_name not in COMMANDS:
+            return None
+        if (module := f"blockseg.cli.{cmd_name}") not in sys.modules:
+            gc.disable()  # imports leave little garbage, and looking for it takes a tenth of their time
+            try:
+                importlib.import_module(module)
+            finally:
+                gc.freeze()
+                gc.enable()
+        return sys.modules[module].command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         """Wrap each command's first sentence, which Click would cut off."""
