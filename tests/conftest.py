@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -27,6 +28,10 @@ def pytest_configure(config):
     config.pluginmanager.register(KeepingWorkers())  # the hooks of this file do not see the session's fixtures
 
 
+def pytest_collection_finish():
+    gc.freeze()  # no collection of garbage need go through all the libraries again
+
+
 @pytest.fixture
 def project(tmp_path):
     return Project(tmp_path)
@@ -37,3 +42,9 @@ def real_data():
     if not os.environ.get("BLOCKSEG_DATA"):
         pytest.skip("set BLOCKSEG_DATA to the folder of real volumes")
     return Path(os.environ["BLOCKSEG_DATA"])
+
+
+@pytest.fixture
+def small_demo(monkeypatch):
+    monkeypatch.setattr("blockseg.tools.demo.SHAPE", (32, 96, 128))
+    monkeypatch.setattr("blockseg.tools.demo._WHOLE", (slice(0, 32), slice(0, 96), slice(0, 128)))

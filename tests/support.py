@@ -5,13 +5,16 @@ import os
 import shutil
 import subprocess
 from contextlib import contextmanager
+from unittest import mock
 
 import numpy as np
 import pytest
 import z5py
+from click.testing import CliRunner
 
 import blockseg
 from blockseg import storage
+from blockseg.cli import main
 from blockseg.engine.data.run_folder import RunFolder
 from blockseg.storage import Location
 
@@ -83,6 +86,16 @@ def check_ahead(workflow):
     chain.check()
     chain.check_ahead(chain.stages)
     return chain.stages
+
+
+def view(*words):
+    """Run `blockseg view` with a Ctrl-C as soon as it serves, and return what it prints."""
+    with mock.patch("blockseg.cli.view.threading") as threading:
+        threading.Event().wait.side_effect = KeyboardInterrupt
+        result = CliRunner().invoke(main, ["view", *map(str, words)], catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    assert "http://127.0.0.1:" in result.output
+    return result.output
 
 
 @contextmanager

@@ -23,6 +23,7 @@ from blockseg.kernels.fragments.tissue import synthetic_tissue
 from blockseg.targets import find_target
 from blockseg.tools.site.configs import public_configs
 from tests.stages.predict.networks import save_darkness
+from tests.support import view
 from tests.targets.site import Site, wait_for
 
 ROOT = Path(__file__).parents[1]
@@ -64,7 +65,7 @@ def pages_with(wanted):
 
 
 @pytest.fixture
-def workplace(tmp_path, monkeypatch):
+def workplace(tmp_path, monkeypatch, small_demo):
     """Make the files that the pages name, and go there."""
     monkeypatch.chdir(tmp_path)
     boundaries, truth = synthetic_tissue((24, 48, 48))
@@ -108,20 +109,10 @@ def run_command(line):
         return succeed("bash", "-euc", line)
     words = succeed("bash", "-euc", f"blockseg() {{ printf '%s\\0' \"$@\"; }}; {line}").split("\0")[:-1]
     if words[0] == "view":
-        return start_viewer(words)
+        return view(*words[1:])
     result = CliRunner().invoke(main, words, catch_exceptions=False)
     assert result.exit_code == 0, f"{line}\n{result.output}"
     return result.output
-
-
-def start_viewer(words):
-    with subprocess.Popen([sys.executable, "-m", "blockseg.cli", *words], stdout=subprocess.PIPE, text=True) as viewer:
-        try:
-            first_line = viewer.stdout.readline()
-        finally:
-            viewer.terminate()
-    assert "http://127.0.0.1:" in first_line
-    return first_line
 
 
 def run_shell(block):

@@ -25,7 +25,7 @@ PAGES = dict(zip(_PARTS[::2], _PARTS[1::2], strict=True))
 
 
 @pytest.fixture
-def workplace(tmp_path, monkeypatch):
+def workplace(tmp_path, monkeypatch, small_demo):
     """Make the files that the pages name, and go there. A small volume stands in for the demo's."""
     monkeypatch.chdir(tmp_path)
     boundaries, truth = synthetic_tissue((24, 48, 48))

@@ -3,8 +3,6 @@
 import json
 import re
 import shutil
-import subprocess
-import sys
 import tarfile
 from pathlib import Path
 
@@ -18,7 +16,7 @@ from blockseg.engine.context import Context
 from blockseg.tools.runs.verify import verify
 from tests.released import runs
 from tests.released.runs import FINISHED, RUNS, STOPPED_IN, read
-from tests.support import Project, same_partition
+from tests.support import Project, same_partition, view
 
 METADATA = ("attributes.json", "zarr.json", ".zarray", ".zattrs", ".zgroup")
 
@@ -148,12 +146,7 @@ def test_a_tool_answers_as_it_did(stored, tool):
 
 @each(["multicut", "hdf5", "pyramid", "lifted", "mws", "stopped_in_write"])
 def test_the_viewer_starts(stored):
-    words = [sys.executable, "-m", "blockseg.cli", "view", stored.folder]
-    with subprocess.Popen(words, stdout=subprocess.PIPE, text=True) as viewer:
-        try:
-            assert "http://127.0.0.1:" in viewer.stdout.readline()
-        finally:
-            viewer.terminate()
+    assert view(stored.folder).startswith("Open ")
 
 
 @each(name for name, run in RUNS.items() if run.takes_beta)

@@ -1,10 +1,11 @@
 import subprocess
+from contextlib import chdir
 from types import SimpleNamespace
 
 import pytest
 
 from tests.support import Project
-from tests.trust.lab import NEW_BETA, VALUES, prepared
+from tests.trust.lab import NEW_BETA, RUN, VALUES, prepared, succeed
 
 
 @pytest.fixture(scope="session")
@@ -35,6 +36,21 @@ def finished(lab, clean):
     """A copy of the clean run. One call has taken note of the copy's new times, so any later change is a test's."""
     subprocess.run(["cp", "-a", f"{clean.root}/.", lab.root], check=True)
     lab.segment()
+    return lab
+
+
+@pytest.fixture(scope="session")
+def typed(tmp_path_factory):
+    with chdir(root := prepared(Project(tmp_path_factory.mktemp("typed"))).root):
+        succeed(RUN)
+    return root
+
+
+@pytest.fixture
+def has_run(lab, typed):
+    """`finished` for the command `RUN`."""
+    subprocess.run(["cp", "-a", f"{typed}/.", lab.root], check=True)
+    succeed(RUN)
     return lab
 
 

@@ -19,7 +19,6 @@ from tests.trust.lab import (
     CELLS,
     FOLDER,
     MAP,
-    RUN,
     VALUES,
     dataset,
     prepared,
@@ -28,7 +27,6 @@ from tests.trust.lab import (
     refuse,
     refused,
     run,
-    succeed,
     times,
     untouched,
 )
@@ -279,7 +277,6 @@ def test_a_new_fill_value_is_a_change_of_the_input(project):
     assert (project.get("out") == 14).all()
 
 
-def test_verify_names_an_input_that_has_shrunk(lab):
-    succeed(RUN)
-    lab.put("boundaries", MAP[:16])
+def test_verify_names_an_input_that_has_shrunk(has_run):
+    has_run.put("boundaries", MAP[:16])
     refuse(f"verify {FOLDER}", "data.n5/boundaries", "another shape")

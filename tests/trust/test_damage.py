@@ -227,14 +227,12 @@ def test_verify_names_a_damaged_record(finished):
     refuse("verify tmp", record.name)
 
 
-def test_verify_passes_a_sound_run(lab):
-    succeed(RUN)
+def test_verify_passes_a_sound_run(has_run):
     with untouched("data.n5", "out.n5", FOLDER / "fragments.n5", FOLDER / "problem.n5"):
         succeed(f"verify {FOLDER}")
 
 
-def test_verify_names_all_that_a_rerun_will_mend_and_mends_nothing_itself(lab, clean):
-    succeed(RUN)
+def test_verify_names_all_that_a_rerun_will_mend_and_mends_nothing_itself(has_run, clean):
     damages = {
         "out.n5/segments/1/2/3": lose,
         "out.n5/segments/0/0/0": cut_short,
@@ -252,8 +250,7 @@ def test_verify_names_all_that_a_rerun_will_mend_and_mends_nothing_itself(lab, c
 
 
 @pytest.mark.parametrize("place", ["data.n5/boundaries", "out.n5/segments"])
-def test_verify_names_a_chunk_that_was_rewritten(lab, place):
-    succeed(RUN)
+def test_verify_names_a_chunk_that_was_rewritten(has_run, place):
     dataset(place)[:2, :2, :2] = 200
     refuse(f"verify {FOLDER}", f"{place}/0/0/0")
 

@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-import pytest
 from numpy.testing import assert_array_equal
 
 import blockseg
@@ -101,10 +100,10 @@ def run_at_work(project):
         hold.unlink(missing_ok=True)
 
 
-@pytest.mark.parametrize("flags", ["", "--tmp-folder other", "--tmp-folder other --overwrite"])
-def test_a_second_run_on_one_output_is_refused_and_the_first_finishes(lab, clean, flags):
+def test_a_second_run_on_one_output_is_refused_and_the_first_finishes(lab, clean):
     with run_at_work(lab) as first:
-        assert "Errno" not in refuse(f"{RUN} --beta 0.9 {flags}", "out.n5/segments" if flags else "in use")
+        for flags in ("", "--tmp-folder other", "--tmp-folder other --overwrite"):
+            assert "Errno" not in refuse(f"{RUN} --beta 0.9 {flags}", "out.n5/segments" if flags else "in use")
         Path("hold").unlink()
         assert first.wait(120) == 0, first.stdout.read()
     assert_array_equal(read("out.n5/segments"), clean.segments)

@@ -54,8 +54,7 @@ def test_corrections_stop_the_run_until_overwrite_is_given(finished, clean, key,
     assert finished.stages_run_by(lambda: finished.segment(overrides=overrides)) == set()
 
 
-def test_the_command_refuses_to_replace_corrections(lab, clean):
-    succeed(RUN)
+def test_the_command_refuses_to_replace_corrections(has_run, clean):
     correct("out.n5/segments")
     with untouched("out.n5"):
         refuse(f"{RUN} --beta 0.9", "out.n5/segments", "--overwrite")
@@ -241,8 +240,7 @@ TOOLS = {"doubts.csv": f"doubts {FOLDER}", "report.html": f"report {FOLDER}", "s
 
 @pytest.mark.parametrize("whose", ["changed", "the user's"])
 @pytest.mark.parametrize("name", TOOLS)
-def test_a_tool_replaces_only_its_own_unchanged_file(lab, name, whose):
-    succeed(RUN)
+def test_a_tool_replaces_only_its_own_unchanged_file(has_run, name, whose):
     file = FOLDER / name
     if whose == "changed":
         succeed(TOOLS[name])
@@ -256,16 +254,14 @@ def test_a_tool_replaces_only_its_own_unchanged_file(lab, name, whose):
     assert not file.read_bytes().endswith(b"checked\n")
 
 
-def test_doubts_does_not_replace_a_users_table_elsewhere(lab):
-    succeed(RUN)
+def test_doubts_does_not_replace_a_users_table_elsewhere(has_run):
     Path("mine.csv").write_text("cell,type\n")
     with untouched("mine.csv"):
         refuse(f"doubts {FOLDER} -o mine.csv", "mine.csv", "--overwrite")
 
 
 @pytest.mark.filterwarnings("ignore::blockseg.BlocksegWarning")
-def test_a_run_does_not_replace_a_report_that_was_changed(lab):
-    succeed(RUN)
+def test_a_run_does_not_replace_a_report_that_was_changed(has_run):
     (FOLDER / "report.html").write_text("My notes")
     with untouched(FOLDER / "report.html"):
         invoke(f"{RUN} --beta 0.9")
@@ -339,8 +335,7 @@ def test_a_correction_still_counts_after_a_change_in_place(finished):
         finished.segment(overrides=NEW_BETA)
 
 
-def test_replacing_a_copy_of_a_result_leaves_the_originals_table(lab):
-    succeed(RUN)
+def test_replacing_a_copy_of_a_result_leaves_the_originals_table(has_run):
     shutil.copytree("out.n5/segments", "out.n5/copy")
     with untouched("out.n5/segments_assignments"):
         succeed(RUN.replace("out.n5/segments", "out.n5/copy") + " --overwrite")
