@@ -154,6 +154,7 @@ def run_blocks(page, *, slurm):
             assert "Warning" not in output, f"{block.text}\n{output}"
 
 
+@pytest.mark.slow
 @pages_with(lambda block: block.language != "text" and not block.needs_slurm)
 def test_the_page_runs_as_written(page, workplace):
     run_blocks(page, slurm=False)

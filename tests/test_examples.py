@@ -7,10 +7,13 @@ from pathlib import Path
 
 import nbclient
 import nbformat
+import pytest
 from numpy.testing import assert_array_equal
 from skimage.metrics import variation_of_information
 
 from blockseg.kernels.fragments.tissue import synthetic_tissue
+
+pytestmark = pytest.mark.slow
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 

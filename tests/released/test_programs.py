@@ -64,6 +64,7 @@ def run_line(line):
             viewer.terminate()
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error::blockseg.BlocksegWarning")
 @pytest.mark.parametrize("page", PAGES)
 def test_the_page_runs_as_it_was_printed(page, workplace):

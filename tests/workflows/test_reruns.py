@@ -100,6 +100,7 @@ def test_no_output_key_writes_only_the_assignments(project):
     assert "write_multicut" not in project.receipts()
 
 
+@pytest.mark.slow
 def test_a_kill_in_every_stage_ends_in_the_clean_result(tmp_path):
     expected = prepare(Project(tmp_path / "clean")).segment(n_scales=1)
     project = prepare(Project(tmp_path / "killed"))

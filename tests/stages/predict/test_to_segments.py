@@ -96,6 +96,7 @@ def test_a_result_that_would_be_no_map_is_refused_before_the_queue(project, trut
     assert not project.submitted_jobs()
 
 
+@pytest.mark.slow
 def test_the_example_goes_from_an_image_to_segments(project):
     example = Path(__file__).parents[3] / "examples/network.py"
     result = subprocess.run([sys.executable, example, "results"], cwd=project.root, capture_output=True, text=True)
