@@ -17,6 +17,7 @@ from blockseg.stages.maps import Aggregation, Bridges, MapStage, Offset, bridged
 from blockseg.storage.blocks import Block, Box, box_within
 from blockseg.storage.data import Data, Labels, Overlay
 from blockseg.storage.graph.node_index import BlockGraphs
+from blockseg.storage.tables.table import packed
 from blockseg.storage.volumes.labels import read_labels
 
 if TYPE_CHECKING:
@@ -70,7 +71,7 @@ class ExtractGraph(BlockStage):
     output: BlockGraphs = writes()
 
     config_classes = (SubGraphsConfig,)
-    kernels = ("edges.regions",)
+    kernels = ("edges.regions", "labels.runs")
     bytes_per_voxel = 24
     halo = (1, 1, 1)
 
@@ -90,7 +91,7 @@ class ExtractFeatures(MapStage):
     costs_config: type[Config]  # it may still invert what the features say
 
     config_classes = (FeaturesConfig, SubGraphsConfig)
-    kernels = ("edges.regions",)
+    kernels = ("edges.regions", "labels.runs")
 
     @property
     def _faces(self) -> list[Offset]:
@@ -216,7 +217,8 @@ def _extractor(
 
     A block is padded as far as the `offsets` reach, towards selected blocks.
     """
-    from blockseg.kernels.edges import regions
+    from blockseg.kernels.edges import grouping, regions
+    from blockseg.kernels.labels.runs import compact
 
     fragments, grid, selected = stage.fragments.open(), stage.grid, stage.block_ids
     in_mask, ignores_zero = stage.masking(stage.mask), stage.context.load(SubGraphsConfig).ignore_label
@@ -233,7 +235,7 @@ def _extractor(
         block = grid.block(unit)
         box = block.padded(reach(unit, -1), reach(unit, 1))
         core, real = box_within(block.box, box), in_mask(box)
-        ids, ranks = regions.compact(bridged(labels_in(box), box, bridges, labels_in))
+        ids, ranks = compact(bridged(labels_in(box), box, bridges, labels_in))
         if ids[0] == 0 and ignores_zero:
             ids = ids[1:]
             ranks -= 1
@@ -247,8 +249,9 @@ def _extractor(
         moments[:, 1:] += moments[:, :1] * [side.start for side in box]
         columns = describe(regions.contacts(ranks, faces, core), View(block, box, ranks, mask))
         is_flat = not any(lower[lower == upper].any() for lower, upper in itertools.pairwise(own))
-        rows = {"ids": ids, "moments": moments, "edges": columns.pop("edges") - 1} | columns
-        return [is_flat, *stage.output.write(unit, rows)]
+        columns |= {"edges": columns["edges"] - 1, "moments": moments}
+        columns |= {"features": grouping.shortened(columns["features"])} if "features" in columns else {}
+        return [is_flat, *stage.output.write(unit, {"ids": ids} | {name: packed(columns[name]) for name in columns})]
 
     return process
 
