@@ -1,6 +1,6 @@
 """The calls that made the stored runs, each in a folder of its own. The tests repeat them there.
 
-The release imports this file too, so it uses only names that were public then.
+Each release imports this file too, so it uses only names that were public in the first.
 """
 
 import json
@@ -14,12 +14,14 @@ from typing import NamedTuple
 import h5py
 import numpy as np
 import z5py
+import zarr
 from click.testing import CliRunner
 
 import blockseg
 from blockseg.cli import main
 
 ARCHIVE = Path(__file__).absolute().with_name("fda0856.tar.xz")
+ARCHIVE_2 = ARCHIVE.with_name("format_2.tar.xz")
 INPUTS = ("in.n5", "in.h5", "configs", "membranes.py")  # what the user brought
 OFFSETS = [[-1, 0, 0], [0, -1, 0], [0, 0, -1], [-4, 0, 0], [0, -4, 0], [0, 0, -4]]
 BLOCKS = 4  # of 16³ voxels
@@ -52,6 +54,8 @@ def read(result):
     path, _, key = result.partition("/")
     if not key:
         return np.array(Path(path).read_text().splitlines())
+    if Path(path, "zarr.json").exists():
+        return zarr.open_array(result, mode="r")[:]
     with (h5py if path.endswith(".h5") else z5py).File(path, "r") as file:
         return file[key][:]
 
@@ -164,6 +168,13 @@ def stored_problem(**changes):
     problem = {"problem_path": "problem.n5", "n_scales": 1, "settings": {"block_shape": [2, 4, 4]}} | changes
     scripted(blockseg.MulticutWorkflow, **problem, **at(assignment="out.n5/labels"))()
     scripted(blockseg.LiftedMulticutWorkflow, **problem, **at(assignment="out.n5/lifted"), tmp_folder="lifted_run")()
+
+
+def edited(**changes):
+    is_new = not Path(BESIDE).exists()
+    typed()(**changes)
+    for edit in ("merge 2,2,2 13,29,29", "merge 2,29,2 13,2,29", "undo") if is_new else ():
+        command(f"edit {BESIDE} {edit}")
 
 
 def own_stage():
@@ -302,4 +313,13 @@ FINISHED = {
 }
 # Driver and job were killed as the job began to write the third block of this stage.
 STOPPED_IN = {"stopped_in_watershed": "watershed", "stopped_in_write": "write_multicut"}
-RUNS = FINISHED | {name: Run(typed(), folder=BESIDE, tools=SHOWN) for name in STOPPED_IN}
+RUNS_1 = FINISHED | {name: Run(typed(), folder=BESIDE, tools=SHOWN) for name in STOPPED_IN}
+RUNS_2 = {
+    "scales_2": FINISHED["masked"]._replace(tools=("status", "doubts")),
+    "edited_2": Run(edited, folder=BESIDE),
+    "sharded_2": Run(typed("--sharded", output="out.zarr/segments"), ("out.zarr/segments",), BESIDE),
+    "trained_2": multicut(trained_by_command, tools=()),
+    "stored_problem_2": FINISHED["stored_problem"]._replace(tools=()),
+    "components_2": FINISHED["components"],
+}
+RUNS = RUNS_1 | RUNS_2

@@ -1,4 +1,4 @@
-"""Makes the archive of runs: `PYTHONPATH=<a checkout of fda0856> python tests/released/stored.py`.
+"""Makes an archive of runs: `PYTHONPATH=<a checkout of the release> python tests/released/stored.py FORMAT`.
 
 Each run is made in a folder under /tmp/lab and copied into the archive. The release then goes on with it, and what
 it gives is stored under `expected/`.
@@ -24,8 +24,6 @@ import z5py
 from scipy import ndimage
 
 import blockseg
-
-from blockseg.kernels.tissue import synthetic_tissue  # isort: skip
 
 LAB = Path("/tmp/lab")
 TIME = 1_700_000_000  # of every stored file
@@ -67,6 +65,8 @@ sys.addaudithook(cut)
 
 
 def make_inputs(folder):
+    from blockseg.kernels.tissue import synthetic_tissue
+
     boundaries, cells = synthetic_tissue((16, 32, 32))
     z, y, x = np.indices(cells.shape)
     pieces = np.unique(np.stack([cells, z // 8, y // 8, x // 8]).reshape(4, -1), axis=1, return_inverse=True)[1]
@@ -100,6 +100,13 @@ def make_inputs(folder):
     (folder / "membranes.py").write_text(OWN_STAGE)
 
 
+def copy_inputs(folder):
+    with tarfile.open(runs.ARCHIVE) as file, tempfile.TemporaryDirectory() as first:
+        file.extractall(first, filter="fully_trusted")
+        for name in runs.INPUTS:
+            shutil.move(Path(first, "multicut", name), folder)
+
+
 def start_and_kill(run, stage):
     chunks = "blocks.n5/labels/" if stage == "watershed" else "out.n5/segments/"
     with tempfile.TemporaryDirectory() as hooks:
@@ -125,7 +132,7 @@ def make(name, run, kept):
     if name in runs.STOPPED_IN:
         run.call()
     arrays = {result: runs.read(result) for result in run.results}
-    if name in ("masked", "trained_by_script", "stored_problem"):
+    if name in ("masked", "trained_by_script", "stored_problem", "scales_2", "stored_problem_2"):
         arrays |= {f"problem/{key}": value for key, value in vars(blockseg.read_problem("problem.n5")).items()}
     if run.takes_beta:
         run.call(beta=runs.NEW_BETA)
@@ -147,10 +154,14 @@ def scrub(kept):
             path.unlink()
             continue
         content = path.read_bytes()
-        if path.suffix in (".json", ".claim", ".sh", ".html"):
+        if path.suffix in (".json", ".copy", ".claim", ".sh", ".html"):
             content = re.sub(rb'"command": "[^"]*"', b'"command": "blockseg"', content)
             content = content.replace(sys.executable.encode(), b"python").replace(host, b'"lab"')
             path.write_bytes(content)
+        if path.suffix in (".json", ".copy") and b'"checksum"' in content:
+            from blockseg.storage.files import write_checked_json
+
+            write_checked_json(path, {key: value for key, value in json.loads(content).items() if key != "checksum"})
         for private in (sys.prefix, Path(blockseg.__file__).parents[1], runs.ARCHIVE.parents[2]):
             assert str(private).encode() not in content, path
 
@@ -160,17 +171,21 @@ def anonymous(entry):
 
 
 if __name__ == "__main__":
+    target, chosen, fill = {
+        "1": (runs.ARCHIVE, runs.RUNS_1, make_inputs),
+        "2": (runs.ARCHIVE_2, runs.RUNS_2, copy_inputs),
+    }[sys.argv[1]]
     LAB.mkdir()
     try:
         with tempfile.TemporaryDirectory() as inputs, tempfile.TemporaryDirectory() as kept:
-            make_inputs(Path(inputs))
+            fill(Path(inputs))
             Path(kept, "expected").mkdir()
-            for name, run in runs.RUNS.items():
+            for name, run in chosen.items():
                 print(name, flush=True)
                 os.chdir(shutil.copytree(inputs, LAB / name))
                 make(name, run, Path(kept))
             scrub(Path(kept))
-            with tarfile.open(runs.ARCHIVE, "w:xz", format=tarfile.GNU_FORMAT, preset=9) as archive:
+            with tarfile.open(target, "w:xz", format=tarfile.GNU_FORMAT, preset=9) as archive:
                 for path in sorted(Path(kept).iterdir()):
                     archive.add(path, path.name, filter=anonymous)
     finally:

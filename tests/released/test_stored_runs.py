@@ -1,4 +1,4 @@
-"""What users ran and stored with fda0856 keeps working, in another place than where it was made."""
+"""What users ran and stored with a release keeps working, in another place than where it was made."""
 
 import json
 import re
@@ -75,9 +75,10 @@ def distance(labels, others):
 
 @pytest.fixture(scope="module")
 def archive(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("fda0856")
-    with tarfile.open(runs.ARCHIVE) as file:
-        file.extractall(folder, filter="fully_trusted")
+    folder = tmp_path_factory.mktemp("stored")
+    for path in (runs.ARCHIVE, runs.ARCHIVE_2):
+        with tarfile.open(path) as file:
+            file.extractall(folder, filter="fully_trusted")
     return folder
 
 
@@ -106,7 +107,7 @@ def data_files():
     return single + [path for container in containers for path in files_in(container)]
 
 
-@each(FINISHED)
+@each(FINISHED | runs.RUNS_2)
 def test_a_finished_run_is_repeated_without_recomputing(stored):
     before = states(data_files())
     for _ in range(2):  # the second time it has been upgraded
@@ -192,7 +193,7 @@ def test_an_output_that_the_user_edited_is_replaced_only_on_request(stored):
     assert same_partition(read("out.n5/segments"), stored.expected["new beta"])
 
 
-@each(["multicut", "masked", "region", "lifted", "agglomerative", "mws", "cleaned"])
+@each(["multicut", "masked", "region", "lifted", "agglomerative", "mws", "cleaned", "edited_2"])
 def test_a_chunk_that_an_output_has_lost_is_mended(stored):
     Path("out.n5/segments/0/0/0").unlink()
     stored.run.call()
@@ -208,14 +209,14 @@ def test_a_run_whose_map_was_replaced_is_computed_again(stored):
     assert not same_partition(stored.expected["new map"], stored.expected["out.n5/segments"])
 
 
-@each(["masked", "trained_by_script", "stored_problem"])
+@each(["masked", "trained_by_script", "stored_problem", "scales_2", "stored_problem_2"])
 def test_a_problem_can_be_read(stored):
     problem = blockseg.read_problem("problem.n5")
     for field in ("nodes", "edges", "costs"):
         assert_array_equal(getattr(problem, field), stored.expected[f"problem/{field}"])
 
 
-@each(["stored_problem"])
+@each(["stored_problem", "stored_problem_2"])
 def test_a_problem_is_solved_again_in_a_new_run_folder(stored):
     shutil.rmtree("out.n5")
     for folder in ("run", "lifted_run"):
