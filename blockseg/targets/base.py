@@ -98,6 +98,7 @@ class Status:
     state: State
     cause: Cause | None = None
     detail: str = ""  # the scheduler's own words
+    dropped: bool = False  # it is gone from the queue in the way of a job that was cancelled while it waited
 
 
 class Refused(BlocksegError):

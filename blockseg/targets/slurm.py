@@ -31,6 +31,7 @@ _HOPELESS = (
     r"|Invalid(Account|QOS)|(Account|QOS)NotAllowed|DependencyNeverSatisfied"
 )
 _LASTING = r"invalid|unrecognized option"  # a dry run also fails while the nodes that would fit are down
+_DROPPED = Status(State.ENDED, dropped=True)
 _OVERRIDES = {
     "SBATCH_PARTITION": "partition",
     "SBATCH_ACCOUNT": "groupname",
@@ -161,10 +162,13 @@ class Slurm(Scheduler):
     def poll(self, ids: Collection[str]) -> dict[str, Status]:
         query = "squeue", "--noheader", "--all", "--array", "--states=all", "--format=%i|%T|%r|%P"
         found = self._query(ids, *query)
+        arrays = set(map(_array, found))
         with suppress(BlocksegError):  # many sites keep no accounts
             query_past = "sacct", "--noheader", "--parsable2", "--allocations", "--format=JobID,State,Reason,Partition"
             past = self._query(set(ids) - set(found), *query_past)
-            found |= {job: status for job, status in past.items() if status.state is State.ENDED}
+            found = {job: status for job, status in past.items() if status.state is State.ENDED} | found
+        # Slurm keeps no record of an array's element that is cancelled on its own before it starts.
+        found = {job: found.get(job, _DROPPED) for job in ids if job in found or _array(job) in arrays}
         # Where accounts are not enforced, some versions show this reason for jobs that start all the same.
         doubted = [job for job, status in found.items() if status.detail == "PENDING (InvalidAccount)"]
         if doubted and re.search(r"AccountingStorageEnforce\s*= none", self.ask("scontrol", "show", "config")):
@@ -172,18 +176,23 @@ class Slurm(Scheduler):
         return found
 
     def _query(self, ids: Collection[str], *command: str) -> dict[str, Status]:
+        """The answer covers the whole arrays of these jobs."""
         found: dict[str, Status] = {}
         for suffix, flags, jobs in _by_cluster(ids):
             for part in chunks({job.partition("_")[0] for job in jobs}):
                 answer = self.ask(*command, *flags, f"--jobs={','.join(part)}", harmless="Invalid job id")
                 rows = (line.split("|") for line in answer.splitlines())
                 found |= {row[0] + suffix: _status(*row[1:]) for row in rows if len(row) == 4}
-        return {job: found[job] for job in ids if job in found}
+        return found
 
     def cancel(self, ids: Collection[str]) -> None:
         for _, flags, jobs in _by_cluster(ids):
             for part in chunks(jobs):
                 self.ask("scancel", *flags, *part, harmless="Invalid job id|already complet")
+
+
+def _array(job: str) -> str:
+    return re.sub(r"^(\d+)_\S+", r"\1", job)
 
 
 def _gres(request: Request) -> str:

@@ -18,7 +18,7 @@ from blockseg.engine.data.job_folder import JobFolder
 from blockseg.engine.jobs import supervisor
 from blockseg.engine.jobs.tracking import TrackedJob
 from blockseg.targets import find_target
-from blockseg.targets.base import Request
+from blockseg.targets.base import Batch, Request, State, Status
 from blockseg.tools.runs.status import format_status, watch_status
 from blockseg.tools.site import doctor
 from tests.targets.jobs import wait_for_end
@@ -143,6 +143,16 @@ def test_any_threads_error_can_show_that_the_address_space_ran_out(target, cause
     reports = [{"unit": 0, "cause": "Python error", "message": error, "traceback": error} for error in errors]
     job = TrackedJob(0, {0}, Request(), receipt={"failures": reports})
     assert job.reported_failure(find_target(target)).cause == cause
+
+
+def test_a_job_that_the_queue_dropped_counts_as_cancelled_only_while_it_has_no_log(tmp_path):
+    slurm, batch = find_target("slurm"), Batch("stage", tmp_path, [], Request())
+    job = TrackedJob(0, {0}, Request(), status=Status(State.ENDED, dropped=True))
+    failure = job.silent_failure(slurm, batch)
+    assert (failure.cause, failure.explains_itself) == ("cancelled", False)  # its files may be late
+    batch.make_log_folders()
+    batch.log(0).touch()
+    assert job.silent_failure(slurm, batch).cause == "death without output"
 
 
 def test_a_third_party_target_is_found_through_its_entry_point(project, monkeypatch):

@@ -72,6 +72,16 @@ class TestWithoutAccounting:
             assert "1 of 4 blocks unfinished; job 0 failed (cancelled)" in driver.communicate(timeout=90)[1]
         assert run.calls() == Counter(range(4))
 
+    @pytest.mark.parametrize("cancelled", [[0], [1], [0, 1]])
+    def test_scancel_of_jobs_that_still_wait_is_obeyed(self, run, cancelled):
+        run.project.configure("global", directives=["--hold"], grace_period=1)
+        with run.driver() as driver:
+            wait_for(lambda: run.states() == ["queued"] * 2)
+            for job in run.stage()["jobs"]:
+                slurm(*(["scancel"] if job["index"] in cancelled else ["scontrol", "release"]), job["id"])
+            assert f"job {cancelled[0]} failed (cancelled)" in driver.communicate(timeout=90)[1]
+        assert run.causes() == ["cancelled"] * len(cancelled)
+
     def test_a_node_that_is_powered_down_is_waited_for(self, run):
         run.project.configure("global", partition="cloud", grace_period=0)
         assert slurm("sinfo", "-h", "-p", "cloud", "-o", "%t") in ("", "idle~")

@@ -23,6 +23,7 @@ class Failure:
     progressed: bool = False  # it finished some units first
     maybe_at_limit: bool = False  # the scheduler would not have said so
     damaged: bool = False  # it met a damaged file
+    presumed: bool = False  # the cause rests on files that are absent
 
     @property
     def limits(self) -> list[str]:
@@ -32,7 +33,7 @@ class Failure:
     @property
     def explains_itself(self) -> bool:
         """If not, the job may have succeeded, and its files are merely late."""
-        return self.cause is not Cause.NO_OUTPUT
+        return self.cause is not Cause.NO_OUTPUT and not self.presumed
 
 
 def next_request(failures: list[Failure], used: Request, current: Request, resources: Resources) -> Request | None:

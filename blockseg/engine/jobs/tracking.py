@@ -81,6 +81,8 @@ class TrackedJob:
         status = target.explain(self.status or Status(State.ENDED), logs)
         if status.cause:
             return Failure(status.cause, status.detail, progressed=self.progressed)
+        if status.dropped and not any(path.exists() for path in target.logs(batch, self.index)):
+            return Failure(Cause.CANCELLED, "It left the queue before it started.", presumed=True)
         last_line = errors.strip().rpartition("\n")[2]
         if any(os.strerror(number) in errors for number in (errno.ENOSPC, errno.EDQUOT)):
             return Failure(Cause.DISK_FULL, last_line)
