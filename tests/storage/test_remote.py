@@ -30,8 +30,8 @@ def filled(location):
 
 @pytest.mark.scheduler
 @pytest.mark.parametrize(("container", "driver"), [("a.n5", "n5"), ("a.zarr", "zarr"), ("v3.zarr", "zarr3")])
-def test_life_of_a_dataset_in_s3(s3, container, driver):
-    location = Location(f"{s3}/{container}", "group/é data")
+def test_life_of_a_dataset_in_a_bucket(bucket, container, driver):
+    location = Location(f"{bucket}/{container}", "group/é data")
     if driver == "zarr3":
         open_node(Location(location.path)).write_json("zarr.json", {"zarr_format": 3, "node_type": "group"})
     check_destination(location, DATA.shape, DATA.dtype)
@@ -57,8 +57,8 @@ def test_life_of_a_dataset_in_s3(s3, container, driver):
 
 
 @pytest.mark.scheduler
-def test_stamps_and_the_guard_in_s3(s3):
-    array = filled(Location(f"{s3}/a.zarr", "x"))
+def test_stamps_and_the_guard_in_a_bucket(bucket):
+    array = filled(Location(f"{bucket}/a.zarr", "x"))
     before = array.stamp(ALL)
     with guarded(refuse), pytest.raises(PermissionError):
         array[:] = DATA + 1

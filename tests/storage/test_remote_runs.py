@@ -39,8 +39,8 @@ def test_segmenting_from_a_web_server(web, project, on_disk):
 
 
 @pytest.mark.scheduler
-def test_segmenting_from_and_to_s3(s3, project, on_disk):
-    places = {"input_path": f"{s3}/in.zarr", "ws_path": f"{s3}/out.n5", "output_path": f"{s3}/out.zarr"}
+def test_segmenting_from_and_to_a_bucket(bucket, project, on_disk):
+    places = {"input_path": f"{bucket}/in.zarr", "ws_path": f"{bucket}/out.n5", "output_path": f"{bucket}/out.zarr"}
     upload = project.at(input="boundaries") | {"output_path": places["input_path"], "output_key": "boundaries"}
     blockseg.run(blockseg.ConversionWorkflow(**project.common, **upload), progress=False)
     blockseg.run(with_pyramid(project.workflow(**elsewhere(project), **places)), progress=False)
@@ -50,10 +50,10 @@ def test_segmenting_from_and_to_s3(s3, project, on_disk):
 
 
 @pytest.mark.scheduler
-def test_missing_bucket_stops_the_run_before_any_job(s3, project):
+def test_missing_bucket_stops_the_run_before_any_job(bucket, project):
     project.put("boundaries", np.zeros((4, 4, 4), "uint8"))
     with pytest.raises(DataError, match="bucket"):
-        project.segment(output_path="s3://no-such-bucket/out.zarr")
+        project.segment(output_path=f"{bucket[:2]}://no-such-bucket/out.zarr")
     assert not project.submitted_jobs()
 
 

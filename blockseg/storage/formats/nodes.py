@@ -240,7 +240,7 @@ class RemoteNode(Node):
 
     def check_writable(self) -> None:
         probe = uuid.uuid4().hex + DRAFT_SUFFIX
-        self.write(probe, b"")
+        self.write(probe, b"probe")
         self.write(probe, None)
 
     def tensorstore_spec(self) -> dict[str, Any]:
