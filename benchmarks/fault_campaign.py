@@ -1,6 +1,6 @@
 """Segments a tiny volume many times under faults, and compares each result with a clean one.
 
-    python benchmarks/fault_campaign.py FOLDER [--trials 200] [--first 0] [--target local]
+    python benchmarks/fault_campaign.py FOLDER [--trials 200] [--first 0] [--target local] [--at-once 1]
     python benchmarks/fault_campaign.py FOLDER --replay 17
 
 Trials take turns: jobs and drivers are killed; files are damaged after a finished run; files are damaged after a
@@ -8,8 +8,13 @@ killed run; jobs of an earlier attempt start late. A trial passes if it ends in 
 or in an error that has the full path of a damaged file. The folder of a failed trial is kept.
 
 A trial's number seeds all its choices; what a kill hits, and so which files there are, also depends on timing.
-Drivers, late jobs and the local target's jobs are forks of this process, which spares each of them seconds of imports.
-With another target, only jobs on this machine can be killed.
+Drivers and jobs are forks of this process, which spares each of them seconds of imports. A scheduler, whose nodes must
+be this machine, runs a small relay that lives and dies with the fork; with --no-relay it runs the job itself.
+
+With --target slurm, every second trial has Slurm cancel, requeue or time out the trial's own jobs. Only a cancellation
+may stop such a run, and the next one must end in the clean voxels. To start a Slurm for this, as root:
+
+    tests/targets/slurm.sh start DIR && . DIR/env && PATH=DIR/bin:$PATH
 """
 
 import argparse
@@ -17,13 +22,21 @@ import json
 import multiprocessing
 import os
 import random
+import re
+import shlex
 import shutil
+import signal
+import socketserver
+import subprocess
 import sys
 import tempfile
 import time
 from collections import Counter, defaultdict
-from contextlib import redirect_stdout, suppress
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack, chdir, redirect_stdout, suppress
 from fnmatch import fnmatch
+from functools import partial
+from multiprocessing.connection import wait
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -64,6 +77,18 @@ KINDS_OF_FILE = [
     "tmp/run.json",
     "*",
 ]
+RELAY = """import _socket, os, sys
+os.chdir(os.path.dirname(__file__))
+line = _socket.socket(_socket.AF_UNIX)
+line.connect("relay")
+line.send("\\0".join([*sys.argv[-2:], *(os.readlink(f"/proc/self/fd/{log}") for log in (1, 2))]).encode())
+code = int(line.recv(8))
+os.kill(os.getpid(), -code) if code < 0 else os._exit(code)"""
+SLURM_FAULTS = {
+    "cancel": "scancel {}",
+    "requeue": "scontrol requeue {}",
+    "time out": "scontrol update JobId={} EndTime=now+1",
+}
 
 
 class Failed(Exception):
@@ -109,9 +134,29 @@ def run_job(job_file, index, logs):
     sys.exit(job.main([str(job_file), str(index)]))
 
 
-def make_workflow(folder, target, max_jobs, settings):
+class RelayServer(socketserver.ForkingMixIn, socketserver.UnixStreamServer):
+    request_queue_size = max_children = 200
+
+    def finish_request(self, line, _address):
+        job_file, index, *logs = line.recv(2**16).decode().split("\0")
+        fork = Fork(run_job, job_file, index, logs)
+        if line in wait([line, fork.process.sentinel]):  # the scheduler has ended the relay
+            fork.kill()
+        else:
+            fork.process.join()
+            line.send(b"%d" % fork.poll())
+
+
+def serve_relays(root):
+    """Return the server, which the caller must kill, and the shebang that reaches it."""
+    (root / "relay.py").write_text(RELAY)
+    with chdir(root), RelayServer("relay", None) as server:  # the whole path may be too long for a socket
+        return Fork(server.serve_forever), shlex.join([sys.executable, "-IS", str(root / "relay.py")])
+
+
+def make_workflow(folder, site, max_jobs, settings):
     output = str(folder / "output.n5")
-    shared = {"block_shape": BLOCK_SHAPE, "max_num_retries": MOST_KILLS, "grace_period": 1}
+    shared = {"block_shape": BLOCK_SHAPE, "max_num_retries": MOST_KILLS, "grace_period": 1} | site.config
     return blockseg.MulticutSegmentationWorkflow(
         input_path=str(folder.parent / "input.n5"),
         input_key="boundaries",
@@ -124,7 +169,7 @@ def make_workflow(folder, target, max_jobs, settings):
         n_scales=1,
         tmp_folder=str(folder / "tmp"),
         config_dir="",
-        target=target,
+        target=site.target,
         max_jobs=max_jobs,
         overrides=settings | {"global": shared | settings.get("global", {})},
     )
@@ -139,7 +184,7 @@ def preload(folder):
         return SimpleNamespace(poll=lambda: code)
 
     Local._start = run_here
-    blockseg.run(make_workflow(folder, "local", 1, {}), progress=False)
+    blockseg.run(make_workflow(folder, SimpleNamespace(target="local", config={}), 1, {}), progress=False)
     Local._start = lambda _target, batch, index, _gpus: Fork(
         run_job, batch.command[-1], index, (batch.log(index), batch.error_log(index))
     )
@@ -154,9 +199,26 @@ def compare(folder, expected):
         raise Failed(f"wrong values in {', '.join(wrong)}")
 
 
+def is_stopped(found):
+    with suppress(OSError):
+        return bool(found) and "T (stopped)" in Path(f"/proc/{found['pid']}/status").read_text()
+
+
+def stop_holder(claim):
+    """Say whether a job now stands still with its claim in hand."""
+    with suppress(ProcessLookupError):
+        if found := holder(claim):
+            os.kill(found["pid"], signal.SIGSTOP)
+            time.sleep(0.05)
+            if holder(claim) == found:
+                return True
+            os.kill(found["pid"], signal.SIGCONT)
+    return False
+
+
 class Trial:
-    def __init__(self, number, folder, target, clean):
-        self.chance, self.folder, self.target, self.clean = random.Random(number), folder, target, clean
+    def __init__(self, number, folder, site, clean):
+        self.chance, self.folder, self.site, self.clean = random.Random(number), folder, site, clean
         self.patience = 30 + 20 * clean.seconds
         self.story, self.damaged, self.faults = [], [], Counter()
 
@@ -199,6 +261,66 @@ class Trial:
         self.judge(driver)
         self.story.append("run once more")
         return self.judge(self.start())
+
+    def slurm_faults(self):
+        """Some hit jobs whose driver is dead. The next one starts while they die, or after that."""
+        kinds = self.chance.choices(list(SLURM_FAULTS), k=self.chance.randint(1, 4))
+        driver = self.start()
+        for kind, moment in zip(kinds, self.moments(len(kinds)), strict=True):
+            at_work, orphaned, several = (self.chance.random() < share for share in (0.7, 0.3, 0.3))
+            pause = self.chance.choice([0, 0, 3])
+            self.wait_for(driver, moment)
+            if not (jobs := self.catch_jobs(driver, at_work=at_work or kind == "time out", several=several)):
+                break
+            if orphaned:
+                self.kill(driver, "driver")
+            for job_id, claim in jobs.items():
+                self.hit(kind, job_id, claim)
+            if orphaned:
+                time.sleep(pause)
+                driver = self.start()
+            elif kind == "cancel" and (error := driver.error(self.patience)):
+                if "failed (cancelled)" not in error:
+                    raise Failed(f"an error that does not name the cancellation: {error}")
+                self.note("run stopped by a cancellation", error.partition("\n")[0])
+                driver = self.start()
+            self.await_deaths(jobs)
+        ending = self.judge(driver)
+        logs = "".join(path.read_text() for path in self.folder.glob("tmp/*.log"))
+        for cause in re.findall(r"job \d+ failed: (.*?)\.", logs):
+            if {"cancelled": "cancel", "time limit": "time out"}.get(cause) not in kinds:
+                raise Failed(f"a job's end was put down to {cause}")
+            self.faults[f"named as {cause}"] += 1
+        return ending
+
+    def catch_jobs(self, driver, *, at_work, several):
+        """Return submitted jobs by id. Those at work are stopped, so that they still are when Slurm acts."""
+        jobs, deadline = {}, time.monotonic() + self.patience
+        while not jobs and driver.poll() is None and time.monotonic() < deadline:
+            time.sleep(0.005)
+            for stage in (read_json(self.folder / "tmp/status.json") or {}).get("stages", [])[-1:]:
+                folder = JobFolder(self.folder / "tmp/jobs" / stage["folder"])
+                for index, job_id in (read_json(folder.ledger) or {"ids": {}})["ids"].items():
+                    claim = folder.claim(int(index))
+                    if (several or not jobs) and (not at_work or stop_holder(claim)):
+                        jobs[job_id] = claim if at_work else None
+        return jobs
+
+    def hit(self, kind, job_id, claim):
+        """Slurm turns down some of these for a job that has not started or is over."""
+        answer = subprocess.run(SLURM_FAULTS[kind].format(job_id).split(), capture_output=True, text=True)
+        if not answer.returncode:
+            self.note(f"{kind} {'at work' if claim else 'as submitted'}", f"{job_id} {claim or ''}")
+        elif claim:
+            raise Failed(f"Slurm did not {kind} {job_id}: {answer.stderr}")
+
+    def await_deaths(self, jobs):
+        """Slurm looks at time limits only twice a minute."""
+        deadline = time.monotonic() + self.patience
+        while any(claim and is_stopped(holder(claim)) for claim in jobs.values()):
+            if time.monotonic() > deadline:
+                raise Failed(f"Slurm did not end {', '.join(jobs)}")
+            time.sleep(0.1)
 
     def earlier_attempt(self, *, killed):
         settings = self.chance.choice(OTHER_SETTINGS) if self.chance.random() < 0.5 else {}
@@ -266,7 +388,7 @@ class Trial:
         self.story.append(error)
 
     def start(self, settings=None):
-        workflow = make_workflow(self.folder, self.target, self.chance.randint(1, 4), settings or {})
+        workflow = make_workflow(self.folder, self.site, self.chance.randint(1, 4), settings or {})
         return Fork(blockseg.run, workflow, progress=False)
 
     def moments(self, count):
@@ -311,10 +433,8 @@ class Trial:
 SCENARIOS = Trial.kills, Trial.damage_after_finish, Trial.damage_after_kill, Trial.late_jobs
 
 
-def clean_run(root, target):
-    z5py.File(root / "input.n5", "w").create_dataset("boundaries", data=cell_walls(SHAPE), chunks=BLOCK_SHAPE)
-    preload(root / "warm-up")
-    workflow, began = make_workflow(root / "clean", target, 2, {}), time.monotonic()
+def clean_run(root, site):
+    workflow, began = make_workflow(root / "clean", site, 2, {}), time.monotonic()
     if error := Fork(blockseg.run, workflow, progress=False).error():
         sys.exit(error)
     seconds, outputs = time.monotonic() - began, read_outputs(root / "clean")
@@ -322,24 +442,39 @@ def clean_run(root, target):
     return SimpleNamespace(seconds=seconds, outputs=outputs, n_stages=len(workflow.stages))
 
 
-def campaign(root, target, numbers, *, replay):
-    began, clean = time.monotonic(), clean_run(root, target)
-    endings, faults, failed = Counter(), Counter(), []
-    for number in numbers:
-        trial, scenario = Trial(number, root / f"trial_{number}", target, clean), SCENARIOS[number % len(SCENARIOS)]
-        try:
-            ending = scenario(trial)
-            endings[ending] += 1
-        except Failed as failure:
-            ending = f"FAILED: {failure}"
-            failed.append(number)
-        faults += trial.faults
-        for claim in trial.busy_claims():
-            kill_holder(claim)
-        if replay or number in failed:
-            print(f"trial {number}, {scenario.__name__}", *trial.story, ending, sep="\n    ", flush=True)
-        else:
-            shutil.rmtree(trial.folder, ignore_errors=True)
+def run_trial(root, site, clean, replay, number):
+    trial, scenario = Trial(number, root / f"trial_{number}", site, clean), SCENARIOS[number % len(SCENARIOS)]
+    if site.target == "slurm":
+        scenario = SCENARIOS[number // 2 % len(SCENARIOS)] if number % 2 else Trial.slurm_faults
+    try:
+        ending = scenario(trial)
+    except Failed as failure:
+        ending = f"FAILED: {failure}"
+    for claim in trial.busy_claims():
+        kill_holder(claim)
+    if replay or ending.startswith("FAILED"):
+        print("\n    ".join([f"trial {number}, {scenario.__name__}", *trial.story, ending]), flush=True)
+    else:
+        shutil.rmtree(trial.folder, ignore_errors=True)
+    return ending, trial.faults
+
+
+def campaign(root, target, numbers, *, replay, at_once, relay):
+    began, site = time.monotonic(), SimpleNamespace(target=target, config={})
+    z5py.File(root / "input.n5", "w").create_dataset("boundaries", data=cell_walls(SHAPE), chunks=BLOCK_SHAPE)
+    preload(root / "warm-up")
+    with ExitStack() as stack:
+        if target != "local":
+            site.config["max_time_limit"] = 60 * 2**MOST_KILLS
+            if relay:
+                server, site.config["shebang"] = serve_relays(root)
+                stack.callback(server.kill)
+        clean = clean_run(root, site)
+        pool = stack.enter_context(ProcessPoolExecutor(at_once, FORK))
+        results = dict(zip(numbers, pool.map(partial(run_trial, root, site, clean, replay), numbers), strict=True))
+    failed = [number for number, (ending, _) in results.items() if ending.startswith("FAILED")]
+    endings = Counter(ending for number, (ending, _) in results.items() if number not in failed)
+    faults = sum((faults for _, faults in results.values()), Counter())
     times = {"seconds": round(time.monotonic() - began), "clean seconds": round(clean.seconds, 1)}
     return {"trials": len(numbers), **endings, "failed": failed, "faults": faults, **times}
 
@@ -351,10 +486,13 @@ if __name__ == "__main__":
     parser.add_argument("--first", type=int, default=0, help="the number of the first trial")
     parser.add_argument("--replay", type=int, nargs="+", help="run just these trials, tell each, and keep its folder")
     parser.add_argument("--target", default="local")
+    parser.add_argument("--at-once", type=int, default=1, help="on a scheduler, trials mostly wait")
+    parser.add_argument("--relay", action=argparse.BooleanOptionalAction, default=True)
     arguments = parser.parse_args()
     root = Path(tempfile.mkdtemp(prefix="campaign_", dir=arguments.folder.resolve()))
     numbers = arguments.replay or range(arguments.first, arguments.first + arguments.trials)
-    outcome = campaign(root, arguments.target, numbers, replay=bool(arguments.replay))
+    options = {"replay": bool(arguments.replay), "at_once": arguments.at_once, "relay": arguments.relay}
+    outcome = campaign(root, arguments.target, numbers, **options)
     print(json.dumps(outcome))
     if outcome["failed"] or arguments.replay:
         print(f"The trials are in {root}", file=sys.stderr)
