@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 
 from blockseg.errors import BlocksegError
 
+FLEETING_DISK = "BLOCKSEG_FLEETING_DISK"  # a variable that is set in jobs whose own disk ends with them
 _SHORTEST_SECRET = 8
 
 

@@ -15,7 +15,7 @@ from operator import itemgetter
 from pathlib import Path
 from typing import ClassVar
 
-from blockseg.targets.base import Batch, Busy, Cause, Refused, Request, State, Status
+from blockseg.targets.base import FLEETING_DISK, Batch, Busy, Cause, Refused, Request, State, Status
 from blockseg.targets.command import Command
 from blockseg.targets.kubernetes_status import CANCELLED, NO_POD, Json, is_over, open_indexes, read_status
 from blockseg.targets.scheduler import Option, Scheduler, chunks, job_name, mebibytes, names_script, seconds
@@ -88,7 +88,10 @@ class Kubernetes(Scheduler):
             "image": self.option(request, "image"),
             # Kubernetes expands `$(NAME)` in a command, unless the `$` is doubled.
             "command": ["/bin/bash", "-c", PICK_INDEX, str(self.script(batch)).replace("$", "$$")],
-            "env": [{"name": "BLOCKSEG_INDICES", "value": " ".join(map(str, indices))}],
+            "env": [
+                {"name": "BLOCKSEG_INDICES", "value": " ".join(map(str, indices))},
+                {"name": FLEETING_DISK, "value": "1"},
+            ],
             "resources": {"requests": {**limits, "cpu": request.threads_per_job}, "limits": limits},
             "volumeMounts": [{"name": name, "mountPath": folder} for folder, name in names.items()],
             "terminationMessagePolicy": "FallbackToLogsOnError",  # what bash says before the script opens its logs

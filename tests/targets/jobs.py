@@ -1,7 +1,6 @@
 """Small jobs that need no engine."""
 
 import json
-import sys
 
 from blockseg.targets.base import Batch, Request, State, Status
 from tests.targets.site import wait_for
@@ -14,7 +13,7 @@ SLEEP = "import time; print('started', flush=True); time.sleep(600)"
 
 def prepare_batch(site, folder, code, *args, **request):
     settings = site.settings(**{"mem_limit": 0.25, "time_limit": 10} | request)
-    batch = Batch("stage", folder, [sys.executable, "-Sc", code, *args], Request(**settings))
+    batch = Batch("stage", folder, [site.python, "-Sc", code, *args], Request(**settings))
     for log in batch.log(0), batch.error_log(0):
         log.parent.mkdir(parents=True, exist_ok=True)
     site.target.check(batch.request)

@@ -1,20 +1,49 @@
 #!/bin/bash
 # Kubernetes with one real node: conda-forge's control plane and kubelet, Debian's containerd. Needs cgroup v1.
-# Nothing can be built or pulled here, so the image localhost/blockseg:test is nearly empty, and the runtime gives
-# every container this machine's top-level folders, with its Python, in place of an image's contents.
+# `install` builds the Dockerfile with buildah, from the checkout as it is then. It pulls nothing: a minimal Debian 12
+# with Debian's Python 3.11 stands in for the base image.
 . "$(dirname "$0")/lib.sh"
 
 CONTROLLERS=(cpu cpuacct cpuset memory devices freezer blkio pids systemd)
 IMAGE=localhost/blockseg:test
+PAUSE=localhost/pause:test # holds a pod's namespaces open
 
 install() {
-    [ ! -e "$TREE/installed" ] || return 0
-    unpack_debs bookworm /var/lib/dpkg/status containerd runc busybox-static containernetworking-plugins
-    micromamba create -qy -p "$TREE/conda" -c conda-forge etcd kubernetes-{server,node,client}
-    touch "$TREE/installed"
+    if [ ! -e "$TREE/installed" ]; then
+        unpack_debs bookworm /var/lib/dpkg/status containerd runc containernetworking-plugins
+        micromamba create -qy -p "$TREE/conda" -c conda-forge etcd kubernetes-{server,node,client}
+        touch "$TREE/installed"
+    fi
+    { type -P buildah && type -P mmdebstrap; } >/dev/null || apt_install buildah mmdebstrap
+    [ -e "$TREE/base.tar" ] || make_base
+    build_images
 }
 
-installed() { need && { [ -e "$TREE/installed" ] || ! echo "$TREE is missing"; }; }
+installed() { need && { [ -e "$TREE/image.tar" ] || ! echo "$TREE/image.tar is missing"; }; }
+
+make_base() {
+    mmdebstrap --quiet --variant=apt --include=python3-pip,ca-certificates --format=tar \
+        --customize-hook='rm "$1"/usr/lib/python3.11/EXTERNALLY-MANAGED' \
+        --customize-hook='ln -s /usr/bin/python3 "$1"/usr/local/bin/python' \
+        bookworm "$TREE/base.draft" "deb $(debian_mirror) bookworm main"
+    mv "$TREE/base.draft" "$TREE/base.tar"
+}
+
+builder() { buildah --root "$TREE/builder" --runroot "$TREE/builder/run" --storage-driver vfs "$@"; }
+
+build_images() {
+    local base certificates=/etc/ssl/certs/ca-certificates.crt
+    rm -rf "$TREE"/{builder,image.tar,pause.tar}
+    base=$(builder from scratch)
+    builder add --quiet "$base" "$TREE/base.tar" /
+    builder copy --quiet "$base" "$certificates" "$certificates" # pip trusts what this machine trusts
+    builder config --env PATH=/usr/local/bin:/usr/bin --env "PIP_CERT=$certificates" "$base"
+    builder commit --quiet "$base" docker.io/library/python:3.11-slim
+    builder config --cmd "sleep infinity" "$base"
+    builder commit --quiet --rm "$base" "docker-archive:$TREE/pause.tar:$PAUSE"
+    builder build --quiet --pull-never --isolation chroot --tag "docker-archive:$TREE/image.tar:$IMAGE" "$HERE/../.."
+    rm -rf "$TREE/builder"
+}
 
 # The node's cgroups lie below the caller's, whose limits therefore still apply.
 make_cgroups() {
@@ -25,22 +54,6 @@ make_cgroups() {
         echo "$path" >>cgroups
         if [ "$controller" = cpuset ]; then cp "$path"/../cpuset.{cpus,mems} "$path"; fi
     done
-}
-
-make_image() {
-    mkdir -p image/files/{etc,pause}
-    cp "$TREE/bin/busybox" image/files/pause/sleep
-    cp /etc/{passwd,group,ld.so.cache} image/files/etc
-    cp -a /etc/alternatives image/files/etc
-    find / -maxdepth 1 -type l -exec cp -a {} image/files \;
-    tar -cf image/layer.tar -C image/files .
-    cat >image/config.json <<END
-{"os": "linux", "architecture": "$(dpkg --print-architecture)",
- "config": {"Cmd": ["/pause/sleep", "86400"], "Env": ["PATH=/usr/bin"]},
- "rootfs": {"type": "layers", "diff_ids": ["sha256:$(sha256sum image/layer.tar | cut -c-64)"]}}
-END
-    echo "[{\"Config\": \"config.json\", \"RepoTags\": [\"$IMAGE\"], \"Layers\": [\"layer.tar\"]}]" >image/manifest.json
-    tar -cf image.tar -C image layer.tar config.json manifest.json
 }
 
 start_control_plane() {
@@ -70,20 +83,14 @@ END
 }
 
 start_node() {
-    local folder mounts=
-    for folder in $(find / -mindepth 1 -maxdepth 1 -type d | grep -Evx '/(proc|sys|dev|run|etc|lost\+found)'); do
-        mounts+="{\"destination\": \"$folder\", \"source\": \"$folder\", \"type\": \"bind\", \"options\": [\"bind\"]},"
-    done
-    "$TREE/usr/bin/ctr" oci spec | sed "s|\"mounts\": \[|&$mounts|" >container.json
     cat >containerd.toml <<END
 version = 2
 disabled_plugins = ["io.containerd.internal.v1.opt", "io.containerd.snapshotter.v1.aufs"]
 [plugins."io.containerd.grpc.v1.cri"]
-sandbox_image = "$IMAGE"
+sandbox_image = "$PAUSE"
 restrict_oom_score_adj = true
 disable_apparmor = true
 cni = { bin_dir = "$TREE/usr/lib/cni", conf_dir = "$DIR/cni" }
-containerd.runtimes.runc = { runtime_type = "io.containerd.runc.v2", base_runtime_spec = "$DIR/container.json" }
 END
     mkdir -p cni node/{lib,log}
     cat >cni/pods.conflist <<END
@@ -108,11 +115,10 @@ volumeStatsAggPeriod: 2s
 authentication: {anonymous: {enabled: false}, webhook: {enabled: false}, x509: {clientCAFile: $DIR/tls.crt}}
 authorization: {mode: AlwaysAllow}
 END
-    make_image
     make_cgroups
     daemon node bash -c 'while read -r path; do echo $$ >"$path/cgroup.procs"; done <cgroups; exec "$@"' - \
         unshare --cgroup --mount --pid --mount-proc --kill-child env -i "PATH=$PATH" "$HERE/kubernetes.sh" node
-    wait_for 90 kubectl wait --for=condition=Ready node/node --timeout=5s
+    wait_for 180 kubectl wait --for=condition=Ready node/node --timeout=5s
     wait_for 30 has_no_taints
 }
 
@@ -138,7 +144,8 @@ node() {
     done
     mount --make-rshared /
     containerd --config containerd.toml &
-    wait_for 30 ctr --namespace k8s.io images import image.tar
+    wait_for 30 ctr --namespace k8s.io images import "$TREE/pause.tar"
+    ctr --namespace k8s.io images import "$TREE/image.tar"
     kubelet --config kubelet.yaml --kubeconfig kubeconfig --hostname-override node --node-ip 127.0.0.2 &
     wait
 }

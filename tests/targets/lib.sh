@@ -33,13 +33,15 @@ apt_install() {
     DEBIAN_FRONTEND=noninteractive command apt-get install -y -qq --no-install-recommends iproute2 "$@"
 }
 
+debian_mirror() { apt-get indextargets --no-release-info --format '$(REPO_URI)' 'Release: bookworm' | sed -n 1p; }
+
 # unpack_debs SUITE STATUS PACKAGE...: unpack into $TREE the packages, and those dependencies that the dpkg status
 # file STATUS does not list. Nothing is installed, so no daemon starts and no command appears on the machine's PATH.
 unpack_debs() {
     local suite=$1 status=$2 state=$TREE/apt mirror deb
     shift 2
     type -P ip >/dev/null || apt_install
-    mirror=$(apt-get indextargets --no-release-info --format '$(REPO_URI)' 'Release: bookworm' | sed -n 1p)
+    mirror=$(debian_mirror)
     mkdir -p "$state"/{lists,archives}/partial
     echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror $suite main" >"$state/sources.list"
     local apt=(apt-get -qq -o "Dir::Etc::SourceList=$state/sources.list" -o Dir::Etc::SourceParts=-

@@ -4,6 +4,7 @@ import os
 import shlex
 import shutil
 import subprocess
+import sys
 import tempfile
 import time
 import tomllib
@@ -20,7 +21,10 @@ HERE = Path(__file__).parent
 
 @dataclass
 class Site:
-    """The keys of a site's file. In `config` and `refused`, "{dir}" is the site's folder and "{tmp}" its parent."""
+    """The keys of a site's file.
+
+    In `config` and `refused`, "{dir}" is the site's folder, "{tmp}" its parent, and "{tests}" the folder of the tests.
+    """
 
     target_name: str  # the file's name, unless it says otherwise
     real: bool = False
@@ -31,6 +35,7 @@ class Site:
     causes: list = field(default_factory=lambda: ["out of memory", "time limit", "cancelled"])  # those it can name
     expire: list = field(default_factory=list)  # a command that makes job "{id}" reach its time limit early
     line_breaks: bool = True  # false: it refuses a folder with a line break in its name
+    python: str = sys.executable  # in jobs
     folder: Path | None = None
 
     @classmethod
@@ -51,7 +56,8 @@ class Site:
         if isinstance(value, dict):
             return {self._fill(key): self._fill(item) for key, item in value.items()}
         if isinstance(value, str):
-            return value.replace("{dir}", str(self.folder)).replace("{tmp}", tempfile.gettempdir())
+            for name, folder in {"dir": self.folder, "tmp": tempfile.gettempdir(), "tests": HERE.parent}.items():
+                value = value.replace(f"{{{name}}}", str(folder))
         return value
 
     def control(self, *args):

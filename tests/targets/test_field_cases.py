@@ -203,10 +203,13 @@ def test_a_run_works_with_leases(run, monkeypatch):
     run.finish()
 
 
-def test_a_job_compiles_in_turn_once_for_each_processor(tmp_path, monkeypatch):
+@pytest.mark.parametrize("in_a_pod", [False, True])
+def test_a_job_compiles_in_turn_once_for_each_processor(tmp_path, monkeypatch, in_a_pod):
     loaded = []
     monkeypatch.setenv(compiling.CACHE_VARIABLE, "")
-    monkeypatch.setattr(compiling.os, "access", lambda *_: False)  # as in the image
+    monkeypatch.setattr(compiling.os, "access", lambda *_: in_a_pod)
+    if in_a_pod:
+        monkeypatch.setenv(compiling.FLEETING_DISK, "1")
     monkeypatch.setattr(compiling, "import_module", lambda name: loaded.append(list(tmp_path.glob("blockseg/.edges*"))))
     for kind in "old", "old", "new":
         monkeypatch.setattr(compiling, "processor", lambda kind=kind: kind)

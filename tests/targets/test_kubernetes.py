@@ -36,6 +36,17 @@ def end_of(site, job):
 
 
 @on_kubernetes
+def test_the_image_runs_the_demo_as_its_own_user(site):
+    container = {"name": "demo", "image": site.config["target_options"]["image"], "args": ["demo"]}
+    container |= {"workingDir": "/tmp", "terminationMessagePolicy": "FallbackToLogsOnError"}
+    spec = {"containers": [container], "restartPolicy": "Never", "securityContext": {"runAsNonRoot": True}}
+    create("Pod", "demo", spec)
+    query = "-ojsonpath={.status.containerStatuses[0].state.terminated}"
+    end = json.loads(wait_for(lambda: kubectl("get", "pod", "demo", query), 600))
+    assert end["exitCode"] == 0, end.get("message")
+
+
+@on_kubernetes
 def test_every_setting_reaches_a_pod_that_runs(site, prepare, tmp_path):
     create("Namespace", "lab")
     size = {"storage": "1Gi"}

@@ -1,9 +1,8 @@
-"""A user's stage that runs on a site, and whose blocks can be told to hang or to use memory."""
+"""A run of a small stage on a site."""
 
 import json
 import subprocess
 import sys
-import time
 from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,36 +11,9 @@ import numpy as np
 
 import blockseg
 from tests.targets.site import wait_for
+from tests.targets.triple import Triple
 
 VALUES = np.arange(4 * 8 * 8, dtype="uint16").reshape(4, 8, 8)  # four blocks; job 0 has blocks 0 and 2
-
-
-class TripleConfig(blockseg.Config, file="triple"):
-    pass
-
-
-class Triple(blockseg.VolumeStage):
-    name = "triple"
-    config_classes = (TripleConfig,)
-
-    def compute(self, block):
-        root = Path(self.tmp_folder).parent
-        with (root / "calls").open("a") as calls:
-            calls.write(f"{block.id}\n")
-        while (root / f"hang_{block.id}").exists():
-            time.sleep(0.05)
-        if (root / f"raise_{block.id}").exists():
-            raise ZeroDivisionError("a broken block")
-        if (outages := root / f"outages_{block.id}").exists() and (left := int(outages.read_text())):
-            outages.write_text(str(left - 1))
-            raise ConnectionError("the object store does not answer")
-        if (root / f"insatiable_{block.id}").exists():
-            raise MemoryError
-        if (greed := root / f"gigabytes_{block.id}").exists() and self.job.request.mem_limit < float(greed.read_text()):
-            held = [b"x" * 2**26 for _ in range(int(self.job.request.mem_limit * 16) + 1)]
-            time.sleep(60)
-            raise AssertionError(f"still alive with {len(held) * 64} MiB")
-        return self.source.read(block.box).astype("uint64") * 3
 
 
 class Run:
@@ -49,7 +21,8 @@ class Run:
         self.project, self.root, self.tmp = project, project.root, project.tmp
         self.arguments = project.common | project.at(input="in", output="out") | {"target": site.target_name}
         project.put("in", VALUES, chunks=(4, 4, 4))
-        project.configure("global", block_shape=[4, 4, 4], **site.settings(mem_limit=0.5, time_limit=10))
+        settings = site.settings(mem_limit=0.5, time_limit=10, shebang=site.python)
+        project.configure("global", block_shape=[4, 4, 4], **settings)
 
     def finish(self):
         blockseg.run(Triple(**self.arguments), progress=False)

@@ -16,6 +16,7 @@ from pathlib import Path
 from blockseg.engine.jobs.status import log
 from blockseg.errors import StageError
 from blockseg.storage.files import taking_turns
+from blockseg.targets.base import FLEETING_DISK
 
 CACHE_VARIABLE = "NUMBA_CACHE_DIR"
 
@@ -58,8 +59,8 @@ def cache_folder() -> Path:
 
 def keeps_kernels() -> bool:
     """Say whether what a job compiles outlasts it. numba writes beside the source, or else in the home folder."""
-    beside_source = os.access(Path(__file__).parents[2] / "kernels", os.W_OK)
-    return bool(os.environ.get(CACHE_VARIABLE)) or beside_source or os.access(cache_folder(), os.W_OK)
+    writable = os.access(Path(__file__).parents[2] / "kernels", os.W_OK) or os.access(cache_folder(), os.W_OK)
+    return bool(os.environ.get(CACHE_VARIABLE)) or (writable and FLEETING_DISK not in os.environ)
 
 
 @cache
