@@ -10,6 +10,7 @@ import threading
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
@@ -22,7 +23,7 @@ def give_up(reason):
     (pytest.fail if os.environ.get("BLOCKSEG_REQUIRE_SERVERS") == "1" else pytest.skip)(reason)
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def s3_environment(tmp_path_factory):
     if not shutil.which("weed"):
         give_up("weed (conda-forge's seaweedfs) is not on PATH")
@@ -69,7 +70,8 @@ def gs_address():
             handlers["GET"] = list_a_range
     with socket.create_server(("127.0.0.1", 0)) as free:
         host, port = free.getsockname()
-    with create_server(host, port, in_memory=True, default_bucket="volumes"):
+    long_queue = patch.object(http.server.HTTPServer, "request_queue_size", 128)  # each overflow costs a second
+    with long_queue, create_server(host, port, in_memory=True, default_bucket="volumes"):
         yield f"{host}:{port}"
 
 
@@ -77,7 +79,6 @@ def gs_address():
 def gs(gs_address, no_cloud, monkeypatch, tmp_path):
     """The URL of an empty folder in a bucket of the emulator."""
     monkeypatch.setenv("TENSORSTORE_GCS_HTTP_URL", f"http://{gs_address}")
-    monkeypatch.setenv("TENSORSTORE_GCS_REQUEST_CONCURRENCY", "2")  # it serves one request at a time
     monkeypatch.setenv("GOOGLE_AUTH_TOKEN_FOR_TESTING", "made-up-secret")  # with this, no credentials are looked for
     # Should tensorstore come to ignore those, its requests still end at the emulator.
     for name in "GCE_METADATA_ROOT", "https_proxy":
