@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 
 from blockseg.errors import BlocksegError
 
+FLEETING_DISK = "BLOCKSEG_FLEETING_DISK"  # a variable that is set in jobs whose own disk ends with them
 _SHORTEST_SECRET = 8
 
 
@@ -100,6 +101,7 @@ class Status:
     state: State
     cause: Cause | None = None
     detail: str = ""  # the scheduler's own words
+    dropped: bool = False  # it is gone from the queue in the way of a job that was cancelled while it waited
 
 
 class Refused(BlocksegError):
