@@ -159,6 +159,9 @@ def test_a_tool_answers_as_it_did(stored, tool):
     answer, then = runs.use(tool, stored.folder), stored.answers[tool]
     if tool == "doubts":  # they are ranked otherwise now
         assert {tuple(row.split(",")[1:11]) for row in then} <= {tuple(row.split(",")[1:11]) for row in answer}
+    elif tool == "sweep":  # the solver may find another solution
+        assert [row[0] for row in answer] == [row[0] for row in then]
+        assert [int(row[1]) for row in answer[1:]] == pytest.approx([int(row[1]) for row in then[1:]], rel=0.05)
     else:
         assert answer == then
     assert [path for path, state in states(before).items() if state != before[path]] == []
