@@ -32,6 +32,10 @@ def pytest_collection_finish():
     gc.freeze()  # no collection of garbage need go through all the libraries again
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # else nanobind reports z5py's files as leaked
+
+
 @pytest.fixture
 def project(tmp_path):
     return Project(tmp_path)

@@ -1,6 +1,5 @@
 """The `blockseg` command. Each subcommand is the `command` of the module of its name, loaded when it is called."""
 
-import atexit
 import gc
 import importlib
 import signal
@@ -29,7 +28,7 @@ class _Commands(click.Group):
             try:
                 importlib.import_module(module)
             finally:
-                gc.freeze()
+                gc.freeze()  # which also spares the exit from taking these libraries apart
                 gc.enable()
         return sys.modules[module].command
 
@@ -69,4 +68,3 @@ class _WarningPrinter:
 @click.version_option(__version__)
 def main() -> None:
     """Segment 3-D microscopy volumes far larger than memory."""
-    atexit.register(gc.freeze)  # else Python spends tenths of a second on taking its libraries apart

@@ -1,6 +1,5 @@
 """The entry point of every job: `python -m blockseg.engine.jobs.job JOB_FILE INDEX`."""
 
-import atexit
 import errno
 import gc
 import re
@@ -135,5 +134,5 @@ def _peak_gigabytes() -> float:
 
 
 if __name__ == "__main__":
-    atexit.register(gc.freeze)  # else Python spends tenths of a second on taking its libraries apart
+    gc.freeze()  # spares the exit from taking these libraries apart
     sys.exit(main(sys.argv[1:]))
