@@ -1,5 +1,7 @@
 """The solver: `python benchmarks/solver.py [memory] [hierarchy] [greedy:N] [tiles:N[:SCALES]] [limits] [fragments]`.
 
+To measure version 0.1, put it on PYTHONPATH and set WHOLE_GRAPH=1, since it takes no pieces.
+
 The tiled graphs come from `tile_graph.py`, which lies beside the data folder.
 """
 
@@ -18,7 +20,6 @@ from common import data, measure, print_stages, run_workflow, scratch, segmentat
 
 import blockseg
 from blockseg import storage
-from blockseg.engine.data.run_folder import RunFolder
 from blockseg.storage import Location
 
 _NIFTY = """
@@ -58,7 +59,8 @@ def memory():
 
 
 def report(title, folder, measured):
-    summaries = {receipt["stage"]: receipt["summary"] for receipt in RunFolder(folder / "tmp").receipts()}
+    receipts = (json.loads(path.read_text()) for path in folder.glob("tmp/receipts/*.json"))
+    summaries = {receipt["stage"]: receipt["summary"] for receipt in receipts}
     energy, bound, gap = (summaries["lower_bound"][key] for key in ("energy", "lower_bound", "gap"))
     print(f"{title}: {measured}; energy {energy:,.0f}, bound {bound:,.0f}, gap {gap:.2%}")
     print("    by scale:", json.dumps(summaries["solve_global"]["sizes"]))
@@ -91,6 +93,8 @@ def store(path, copies, block_shape):
     """With no copies, it is the graph itself."""
     base = np.load(data("medulla_520_graph.npz"))
     graph = tiled_in_pieces(copies) if copies else (base["edges"], base["costs"], base["centres"])
+    if os.environ.get("WHOLE_GRAPH"):
+        graph = [np.concatenate(list(pieces)) for pieces in graph]
     blockseg.write_problem(path, *graph, block_shape=block_shape)
 
 

@@ -123,6 +123,7 @@ def contacts(ranks: np.ndarray, offsets: Sequence[Sequence[int]], core: Sequence
     edge_of, counts = np.empty(len(order), np.uint32), np.zeros(len(edges), np.int64)
     edge_of[order] = np.repeat(np.arange(len(edges), dtype=np.uint32), np.diff(groups))
     by_offset = list(zip(found, np.split(edge_of, np.cumsum([*map(len, pairs[:-1])], dtype=int)), strict=True))
+    del pairs, groups, order
     for part in by_offset:
         _count(*part, counts)
     starts = np.r_[0, np.cumsum(counts)]
