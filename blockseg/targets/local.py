@@ -133,7 +133,7 @@ os.register_at_fork(after_in_child=_live.clear)
 
 class Local(Target):
     name = "local"
-    poll_seconds = (0.05, 0.05)
+    poll_seconds = (0.12, 0.12)
     shares_host = True
 
     def check(self, request: Request) -> Sequence[str]:

@@ -30,18 +30,28 @@ def one_buffer(array):
         yield buffer[: len(part)]
 
 
-@pytest.mark.parametrize("form", ["lists", "generators", "datasets"])
+@pytest.mark.parametrize("form", ["lists", "values", "generators", "datasets"])
 def test_pieces_give_the_same_files_as_arrays(tmp_path, form):
     blockseg.write_problem(tmp_path / "whole.n5", **GRAPH, block_shape=(2, 3, 4))
     with h5py.File(tmp_path / "graph.h5", "w") as file:
         given = {
-            "lists": lambda name, array: np.split(array, [0, 5, 5, 200]),
+            "lists": lambda name, array: [np.array([]), *np.split(array, [0, 5, 5, 200])],
+            "values": lambda name, array: dict(enumerate(np.split(array, 2))).values(),
             "generators": lambda name, array: one_buffer(array),
             "datasets": lambda name, array: file.create_dataset(name, data=array),
         }[form]
         graph = {name: given(name, array) for name, array in GRAPH.items()}
         blockseg.write_problem(tmp_path / "pieces.n5", **graph, block_shape=(2, 3, 4))
     assert files(tmp_path / "pieces.n5") == files(tmp_path / "whole.n5")
+
+
+def test_no_scratch_outlasts_the_next_call(tmp_path):
+    with pytest.raises(blockseg.BlocksegError, match="Give one each"):
+        blockseg.write_problem(tmp_path / "p.n5", **GRAPH | {"costs": [1]})
+    assert list(tmp_path.iterdir()) == []
+    (tmp_path / "p.n5/write_problem.scratch/edges").mkdir(parents=True)  # as a kill leaves it
+    blockseg.write_problem(tmp_path / "p.n5", **GRAPH)
+    assert sorted(path.name for path in (tmp_path / "p.n5").iterdir()) == ["attributes.json", "s0"]
 
 
 def test_an_edge_that_comes_in_two_pieces_is_summed(tmp_path):

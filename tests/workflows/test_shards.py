@@ -6,6 +6,7 @@ import h5py
 import numpy as np
 import pytest
 import tensorstore
+import tifffile
 import zarr
 from click.testing import CliRunner
 from numpy.testing import assert_array_equal
@@ -170,3 +171,10 @@ def test_a_plan_counts_the_files(project):
         assert planned == pytest.approx(sum(path.is_file() for path in found), abs=10)
         shutil.rmtree(project.tmp)
         shutil.rmtree("out.zarr")
+
+
+def test_a_tiff_output_is_the_same_with_shards(project):
+    for name, flag in (("plain", ""), ("sharded", "--sharded")):
+        command(f"{RUN.replace('out.zarr/cells', f'{name}.tif')} {flag}")
+    assert_array_equal(tifffile.imread("sharded.tif"), tifffile.imread("plain.tif"))
+    assert (project.root / "sharded_run/fragments.zarr").exists()

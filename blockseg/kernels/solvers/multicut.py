@@ -10,18 +10,13 @@ from typing import NamedTuple
 import numpy as np
 
 from blockseg.kernels.solvers import moves, multilevel
-from blockseg.kernels.solvers.multilevel import Graph
+from blockseg.kernels.solvers.multilevel import Checkpoint, Graph
 from blockseg.kernels.solvers.solver_choice import SolverChoice
 
 
 class Partition(NamedTuple):
     labels: np.ndarray  # of connected segments, from 0
     cut_short: bool
-
-
-class Checkpoint(NamedTuple):
-    cycles: int
-    labels: np.ndarray
 
 
 def solve(
@@ -38,14 +33,14 @@ def solve(
         return Partition(np.arange(n_nodes, dtype=np.uint32), False)
     graph = Graph.of(edges, costs, n_nodes)
     if choice.name == "auto":
-        done, labels = resume or (0, None)
-        for cycles, found in multilevel.cycles(graph, labels, done, deadline, choice.options["cycles"]):
-            if on_checkpoint and cycles > done:
-                on_checkpoint(Checkpoint(cycles, found))
-            done, labels = cycles, found
-        assert labels is not None
-        moves.move_nodes(*graph, labels := labels.copy())
-        finished = done >= choice.options["cycles"]
+        state, count = resume, choice.options["cycles"]
+        for reached in multilevel.cycles(graph, resume, deadline, count):
+            if on_checkpoint and reached.cycles > (state.cycles if state else 0):
+                on_checkpoint(reached)
+            state = reached
+        assert state
+        labels, finished = state.best.copy(), state.cycles >= count
+        moves.move_nodes(*graph, labels)
     else:
         labels, finished = _best_of_library(graph, edges, costs, choice, deadline)
     return Partition(moves.components(edges, labels[edges[:, 0]] == labels[edges[:, 1]], n_nodes), not finished)

@@ -62,23 +62,28 @@ def improve(graph: Graph, labels: np.ndarray | None, cycle: int, deadline: float
     return members if building else current[members]
 
 
-def cycles(
-    graph: Graph, labels: np.ndarray | None, first: int, deadline: float, count: int
-) -> Iterator[tuple[int, np.ndarray]]:
-    """Yield the number of finished cycles and the labels so far. The last labels are the best."""
-    best, lowest = labels, np.inf
+class Checkpoint(NamedTuple):
+    cycles: int  # that are finished
+    labels: np.ndarray
+    best: np.ndarray
+
+
+def cycles(graph: Graph, start: Checkpoint | None, deadline: float, count: int) -> Iterator[Checkpoint]:
+    """Yield the state after each cycle, and at the deadline. The same start always gives the same end."""
+    first, labels, best = start or (0, None, None)
+    lowest = np.inf if best is None else moves.energy(*graph, best)
     for cycle in range(first, count):
         amount = _SHAKE * (count - 1 - cycle) / (count - 2) if 0 < cycle < count - 1 else 0
         seen = graph._replace(costs=moves.shaken(*graph, amount, -cycle)) if amount else graph
         labels = improve(seen, labels if amount else best, cycle, deadline)
         del seen
         moves.renumber(labels)
-        if (reached := moves.energy(*graph, labels)) <= lowest:
+        if (reached := moves.energy(*graph, labels)) <= lowest or best is None:
             best, lowest = labels, reached
-        if time.time() > deadline:
-            yield cycle, labels if best is None else best
+        is_late = time.time() > deadline
+        yield Checkpoint(cycle + (not is_late), labels, best)
+        if is_late:
             return
-        yield cycle + 1, labels
 
 
 def safe_groups(graph: Graph, labels: np.ndarray, exposure: np.ndarray) -> np.ndarray:

@@ -154,12 +154,12 @@ def choose_watershed(
 
 
 def _choose_levels(choices: Choices, config: WatershedConfig, samples: Sequence[np.ndarray]) -> None:
-    from scipy.ndimage import gaussian_filter
-
     noise = appearance.noise(samples)
     reason = f"noise makes up {noise:.0%} of the way from an object's inside to a boundary"
     sigma = choices.make(config, "sigma_map", 0.0 if noise < 0.2 else 0.7 if noise < 0.45 else 1.2, reason)
     if np.any(sigma):
+        from scipy.ndimage import gaussian_filter
+
         choices.make(config, "sigma_weights", 0.0, "the map is smoothed already")
         smoothed = [gaussian_filter(sample, (0, *[np.max(sigma)] * 2)) for sample in samples]
         samples = smoothed if len(appearance.values_in(smoothed)) else samples

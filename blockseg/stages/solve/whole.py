@@ -17,7 +17,7 @@ from blockseg.storage.graph.problem import Solution
 from blockseg.storage.tables.table import write_table
 
 if TYPE_CHECKING:
-    from blockseg.kernels.solvers.multicut import Checkpoint
+    from blockseg.kernels.solvers.multilevel import Checkpoint
 
 _SECONDS_BETWEEN_CHECKPOINTS = 10
 
@@ -77,13 +77,15 @@ class SolveGlobal(Solving):
         return {"segments": int(labels.max()) + 1 if len(labels) else 0, "energy": energy, "cut_short": cut_short}
 
     def _save(self, checkpoint: "Checkpoint") -> None:
-        write_table(self.output.file("checkpoint"), cycles=np.array([checkpoint.cycles]), labels=checkpoint.labels)
+        cycles, labels, best = checkpoint
+        write_table(self.output.file("checkpoint"), cycles=np.array([cycles]), labels=labels, best=best)
 
     def _saved_checkpoint(self) -> "Checkpoint | None":
-        from blockseg.kernels.solvers.multicut import Checkpoint
+        from blockseg.kernels.solvers.multilevel import Checkpoint
 
         try:
-            return Checkpoint(int(self.output["checkpoint"]["cycles"][0]), self.output["checkpoint"]["labels"])
+            table = self.output["checkpoint"]
+            return Checkpoint(int(table["cycles"][0]), table["labels"], table["best" if "best" in table else "labels"])
         except Damaged:
             return None
 

@@ -36,6 +36,12 @@ class WriteAssignments(RowsWriter):
         return bool(self.edits)
 
     @property
+    def is_sharded(self) -> bool:
+        """Beside a TIFF output the table lies in the problem's container, which is N5."""
+        path = self.output.location.path
+        return super().is_sharded and not (path == self.solution.location.path and path.endswith(".n5"))
+
+    @property
     def edited(self) -> Solution:
         return self.edits.now if self.edits else self.solution
 

@@ -23,10 +23,9 @@ Pieces = ArrayLike | Iterable[ArrayLike]
 
 def batches(name: str, given: Any, ndim: int) -> Iterator[np.ndarray]:
     """Cut or join what is given into arrays of `ROWS` rows, and a last one of fewer."""
-    is_list = isinstance(given, Sequence) and any(len(getattr(first, "shape", ())) == ndim for first in given[:1])
     held: list[np.ndarray] = []
     count = 0
-    for piece in given if is_list or isinstance(given, Iterator) else [given]:
+    for piece in given if _is_in_pieces(given, ndim) else [given]:
         piece, start = piece if hasattr(piece, "shape") else np.asarray(piece), 0
         if len(piece.shape) != ndim and 0 not in piece.shape:
             yield np.asarray(piece)  # for the check that names the shape
@@ -37,6 +36,12 @@ def batches(name: str, given: Any, ndim: int) -> Iterator[np.ndarray]:
                 yield _joined(name, held)
                 held, count = [], 0
     yield _joined(name, held) if held else np.empty((0,) * ndim)
+
+
+def _is_in_pieces(given: Any, ndim: int) -> bool:
+    if isinstance(given, Sequence):  # of pieces, or else of rows
+        return any(len(shape := getattr(first, "shape", ())) == ndim or 0 in shape for first in given[:1])
+    return isinstance(given, Iterable) and not hasattr(given, "shape")
 
 
 def _joined(name: str, pieces: list[np.ndarray]) -> np.ndarray:

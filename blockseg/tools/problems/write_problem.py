@@ -6,9 +6,9 @@ import hashlib
 import math
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -66,8 +66,7 @@ def write_problem(
     stores = [problem.graph, problem.nodes, problem.costs]
     second = Problem.lifted(problem.path, KeyParameter().normalize(lifted_prefix)).second(0)
     _check_stores(stores if lifted_edges is None else [*stores, second], overwrite)
-    beside = next(folder for folder in Path(problem.path).parents if folder.is_dir())
-    with TemporaryDirectory(prefix=f"{Path(problem.path).name}.pieces-", dir=beside) as scratch:
+    with _scratch_in(Path(problem.path)) as scratch:
         nodes = _Nodes(scratch, positions, block_shape)
         plain, lifted = nodes.edges("edges", edges, costs), None
         try:
@@ -87,6 +86,20 @@ def write_problem(
         elif _is_own(second):  # they would pass for this problem's
             second.empty()
             (second.path / "attributes.json").unlink()
+
+
+@contextmanager
+def _scratch_in(container: Path) -> Iterator[str]:
+    """The name is fixed, so that what a killed call has left goes with the next one."""
+    is_new, folder = not container.exists(), container / "write_problem.scratch"
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    try:
+        yield str(folder)
+    finally:
+        shutil.rmtree(folder)
+        if is_new and not any(container.iterdir()):
+            container.rmdir()
 
 
 class _Nodes:
@@ -127,7 +140,7 @@ class _Nodes:
 
 def _write_plain(problem: Problem, nodes: _Nodes, edges: EdgeParcels, fingerprint: str) -> None:
     for file in nodes.index.path.iterdir():
-        shutil.move(file, problem.nodes.path / file.name)
+        file.replace(problem.nodes.path / file.name)
     shards: dict[int, Any] = {}
     for block in nodes.numbering.blocks.tolist():
         (pairs, costs), (ids, centres) = edges.shard(block), nodes.parcels.of(block, "ids", "centres")

@@ -78,13 +78,15 @@ def test_both_ends_of_an_edge_see_it_shaken_alike():
     assert 0.5 <= factors.min() < 0.6 < 1.4 < factors.max() <= 1.5
 
 
-def test_a_resumed_solve_ends_like_an_unbroken_one():
-    edges, costs, positions = grid_graph(10)
-    saved = []
-    whole = multicut.solve(edges, costs, len(positions), SolverChoice.of(), on_checkpoint=saved.append)
-    resumed = multicut.solve(edges, costs, len(positions), SolverChoice.of(), resume=saved[3])
-    assert_array_equal(resumed.labels, whole.labels)
-    assert not np.array_equal(saved[3].labels, saved[-1].labels)
+@pytest.mark.parametrize("count", [3, 12])
+@pytest.mark.parametrize("side", range(4, 11))
+def test_a_resumed_solve_ends_like_an_unbroken_one(side, count):
+    edges, costs, positions = grid_graph(side)
+    problem, saved = (edges, costs, len(positions), SolverChoice.of("auto", {"cycles": count})), []
+    whole = multicut.solve(*problem, on_checkpoint=saved.append)
+    assert [each.cycles for each in saved] == list(range(1, count + 1))
+    for checkpoint in saved:
+        assert_array_equal(multicut.solve(*problem, resume=checkpoint).labels, whole.labels)
 
 
 def test_a_hub_takes_all_its_leaves():
