@@ -28,7 +28,7 @@ from blockseg.storage import Location
 
 SLAB, SLAB_BLOCKS = data("medulla_slab.h5"), (40, 128, 128)
 LARGE, LARGE_BLOCKS = data("medulla_520.n5"), (130, 260, 260)
-PATIENCE = 12  # cluster_tools is stopped once it has taken this many times as long
+PATIENCE = 3.5  # cluster_tools is stopped once it has taken this many times as long, but for the mutex watershed
 IN_3D = {"apply_dt_2d": False, "apply_ws_2d": False}
 
 
@@ -136,10 +136,11 @@ def timed_case(case, folder):
 
 def timing(folder, case):
     module, name, arguments, configs = timed_case(case, folder)
-    ours = run_workflow("blockseg", name, folder / "ours", arguments(folder / "ours"), configs)
+    fixed = configs | {"global": configs["global"] | {"automatic": False}}
+    ours = run_workflow("blockseg", name, folder / "ours", arguments(folder / "ours"), fixed)
     print(f"{case}, blockseg: {ours}", flush=True)
     print_stages(folder / "ours")
-    run, limit = folder / "theirs", PATIENCE * ours.seconds
+    run, limit = folder / "theirs", None if case == "mws" else PATIENCE * ours.seconds
     theirs = run_workflow(f"cluster_tools.{module}", name, run, arguments(run), configs, limit)
     print(f"{case}, cluster_tools: {theirs}; {theirs.seconds / ours.seconds:.1f} times as long")
     print("    its stages so far:", *sorted(path.stem for path in run.glob("tmp/*.log")))

@@ -33,6 +33,7 @@ class BlockStage(Stage):
 
     unit_name = "block"
     has_own_blocks = False  # its `grid` is not that of global.config
+    recycles_memory = False  # each block takes the same few large arrays, so a job may as well keep them
 
     @property
     def bytes_per_voxel(self) -> float:

@@ -40,14 +40,18 @@ def _as_lanes(context: Any, builder: Any, value: Any, kind: Any, dtype: Any) -> 
 
 
 def _access(context: Any, builder: Any, kind: Any, array: Any, at: Any) -> tuple[Any, Any, Any]:
-    """Return the address of the lanes from `at` on, whether all lie in the array, and which of them do."""
+    """Return the address of the lanes from `at` on, whether all lie in the array, and what finds those that do."""
     array = context.make_array(kind)(context, builder, array)
     address = builder.bitcast(builder.gep(array.data, [at]), context.get_value_type(Lanes(kind.dtype)).as_pointer())
     low, high = builder.neg(at), builder.sub(array.nitems, at)
     whole = builder.and_(builder.icmp_signed("<=", low, at.type(0)), builder.icmp_signed(">=", high, at.type(WIDTH)))
-    counting = ir.VectorType(_INT, WIDTH)(list(range(WIDTH)))
-    low, high = (_repeated(builder, builder.trunc(end, _INT)) for end in (low, high))
-    return address, whole, builder.and_(*map(builder.icmp_signed, ("<=", ">"), (low, high), (counting, counting)))
+
+    def inside() -> Any:
+        counting = ir.VectorType(_INT, WIDTH)(list(range(WIDTH)))
+        ends = (_repeated(builder, builder.trunc(end, _INT)) for end in (low, high))
+        return builder.and_(*map(builder.icmp_signed, ("<=", ">"), ends, (counting, counting)))
+
+    return address, whole, inside
 
 
 def _masked(builder: Any, action: str, dtype: Any, result: Any, *arguments: Any) -> Any:
@@ -71,8 +75,8 @@ def load(_: Any, array: Any, at: Any, outside: Any) -> Any:
             with plain:
                 builder.store(builder.load(address, align=1), result)
             with masked:
-                rest = _repeated(builder, values[2])
-                builder.store(_masked(builder, "load", array.dtype, rest.type, address, _INT(1), inside, rest), result)
+                rest, flags = _repeated(builder, values[2]), inside()
+                builder.store(_masked(builder, "load", array.dtype, rest.type, address, _INT(1), flags, rest), result)
         return builder.load(result)
 
     return (Lanes(array.dtype)(array, types.intp, array.dtype), emit) if _is_flat(array) else None
@@ -89,7 +93,7 @@ def store(_: Any, array: Any, at: Any, lanes: Any) -> Any:
             with plain:
                 builder.store(new, address, align=1)
             with masked:
-                _masked(builder, "store", array.dtype, ir.VoidType(), new, address, _INT(1), inside)
+                _masked(builder, "store", array.dtype, ir.VoidType(), new, address, _INT(1), inside())
 
     return (types.void(array, types.intp, lanes), emit) if _is_flat(array) else None
 

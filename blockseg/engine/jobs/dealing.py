@@ -15,12 +15,14 @@ from blockseg.engine.data.job_folder import JobFolder
 from blockseg.engine.jobs.status import log
 from blockseg.errors import StageError
 from blockseg.storage.files import read_json, write_json
+from blockseg.storage.tables.store import runs
 from blockseg.storage.tables.table import write_parcels
 from blockseg.targets import find_target
 from blockseg.targets.base import Busy, State, Target
 
 _PATIENCE_MINUTES = 30
 _DYING_SECONDS = 120
+_FEWEST_TURNS, _LARGEST_HAND = 8, 16
 
 T = TypeVar("T")
 
@@ -75,9 +77,14 @@ def deal(folder: JobFolder, units: np.ndarray, max_jobs: int, target: Target, re
         stop_jobs(folder)
     pending = units[~np.isin(units, np.fromiter(results, np.int64))] if results else units
     n_jobs = min(max_jobs, len(pending))
-    # Dealing in turn spreads costly and empty regions evenly over the jobs.
-    write_parcels(folder.units_file, np.arange(len(pending)) % max(n_jobs, 1), units=pending)
-    return Deal(results, {index: set(pending[index::n_jobs].tolist()) for index in range(n_jobs)}, {})
+    # Dealing in turn spreads costly and empty regions evenly over the jobs. Neighbours share chunks, so it is by the
+    # handful while many are left.
+    turn = max(n_jobs, 1)
+    hand = min(max(len(pending) // (_FEWEST_TURNS * turn), 1), _LARGEST_HAND)
+    places = np.arange(len(pending))
+    jobs = np.where(places < len(pending) - len(pending) % (hand * turn), places // hand, places) % turn
+    write_parcels(folder.units_file, jobs, units=pending)
+    return Deal(results, {index: set(pending[rows].tolist()) for index, rows in runs(jobs)}, {})
 
 
 def jobs_left(folder: JobFolder, minutes: float = _PATIENCE_MINUTES) -> Mapping[str, int]:

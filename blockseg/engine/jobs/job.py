@@ -10,7 +10,7 @@ import time
 import traceback
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +19,12 @@ from blockseg.engine.data.claims import Claimed, claim, this_process
 from blockseg.engine.data.job_folder import JobFolder, journal_line
 from blockseg.engine.data.run_folder import RunFolder
 from blockseg.engine.jobs.compiling import load_kernels
+from blockseg.engine.jobs.heap import recycling_memory
 from blockseg.engine.stage import Stage, Worker
 from blockseg.engine.values import decode
 from blockseg.errors import BlocksegError, Damaged, StageError
 from blockseg.storage.files import read_checked_json, write_json
+from blockseg.storage.formats.folders.kept import keeping_chunks
 from blockseg.targets.base import Cause, Request
 from blockseg.version import __version__
 
@@ -62,7 +64,8 @@ def _run(folder: JobFolder, index: int) -> int:
         pending = [unit for unit in folder.share(index).tolist() if unit not in finished]
         print(f"{spec['label']}, job {index}: {len(pending)} to do, on {this_process()['host']}", flush=True)
         at_once = stage.units_at_once(Request(**spec["request"]))
-        failures = _work(stage.worker(), pending, folder.journal(index), at_once)
+        with keeping_chunks(), recycling_memory() if spec.get("recycles_memory") else nullcontext():
+            failures = _work(stage.worker(), pending, folder.journal(index), at_once)
     except Exception as error:
         failures = [_describe(error, None)]
     times = {"started": started, "ended": time.time(), "peak_memory": _peak_gigabytes()}

@@ -40,7 +40,8 @@ def _point_downhill(heights: np.ndarray, z: int, in_2d: bool, lanes: np.ndarray,
 
 @helper
 def _skip(flat: np.ndarray, i: int) -> None:
-    flat[np.uint32(i)] = flat[np.uint32(flat[np.uint32(i)] - _POINTER if flat[np.uint32(i)] >= _POINTER else i)]
+    is_pointer = np.int64(np.int32(flat[np.uint32(i)])) >> 63  # all bits, or none; a branch would be guessed wrong
+    flat[np.uint32(i)] = flat[np.uint32(i + ((flat[np.uint32(i)] - _POINTER - i) & is_pointer))]
 
 
 @kernel("Tuple((u4[:, :, ::1], i8))(f4[:, :, ::1], b1)")
@@ -78,13 +79,11 @@ def _note_passes(recent, found, filled, here, there, heights_here, heights_there
             pair = (np.uint64(min(here[x], there[x])) << np.uint64(32)) | np.uint64(max(here[x], there[x]))
             slot = ((pair * np.uint64(0x9E3779B97F4A7C15)) >> np.uint64(40)) & last
             low, high = min(heights_here[x], heights_there[x]), max(heights_here[x], heights_there[x])
-            level, known = (
-                (np.uint64(high) << np.uint64(33)) | (np.uint64(low) << np.uint64(2)),
-                recent[slot, 0] == pair,
-            )
-            found[np.uint64(filled), 0], found[np.uint64(filled), 1] = recent[slot, 0], recent[slot, 1]
-            filled += not known
-            recent[slot, 0], recent[slot, 1] = pair, min(level, recent[slot, 1] | (np.uint64(known) - np.uint64(1)))
+            level = (np.uint64(high) << np.uint64(33)) | (np.uint64(low) << np.uint64(2))
+            if recent[slot, 0] != pair:
+                found[np.uint64(filled), 0], found[np.uint64(filled), 1] = recent[slot, 0], recent[slot, 1]
+                recent[slot, 0], recent[slot, 1], filled = pair, level, filled + 1
+            recent[slot, 1] = min(level, recent[slot, 1])
     return filled
 
 

@@ -6,6 +6,8 @@ from blockseg.kernels.jit import helper, kernel
 from blockseg.kernels.lanes import WIDTH, load, lowest, store
 
 REACH = 48.0  # in units of the finest voxel side; larger distances count as this
+_MARGIN = int(REACH)
+_NONE = 2**14  # a square above any, to which another can be added in 16 bits
 
 
 @helper
@@ -28,39 +30,53 @@ def _scan(values: np.ndarray, threshold: float, pitch: float, out: np.ndarray) -
 
 
 @helper
-def _spread(squares: np.ndarray, stride: int, pitch: float, out: np.ndarray) -> None:
-    """Take squared distances along one more axis.
+def _spread(squares: np.ndarray, stride: int, extras: np.ndarray, width: int, out: np.ndarray) -> None:
+    """Take squared distances along one more axis, in a slice with margins. `extras` has those of 1, 2, ... steps.
 
     Looking further until nothing there can be nearer uses vector instructions, and beats the lower envelope.
     """
-    for at in range(0, squares.size, WIDTH):
-        best = load(squares, at, 0)
-        for step in range(1, int(REACH) + 1):
-            extra = (np.float32(step) * pitch) ** 2
-            if not best > extra:
-                break
-            beside = min(load(squares, at - step * stride, np.inf), load(squares, at + step * stride, np.inf))
-            best = min(best, beside + extra)
-        store(out, at, best)
+    for y in range(_MARGIN, len(squares) - _MARGIN):
+        for x in range(0, width, WIDTH):
+            best, at = load(squares[y, :width], x, 0), y * squares.shape[1] + x
+            for first in range(0, _MARGIN, 4):
+                if not best > extras[first]:
+                    break
+                for step in range(first, first + 4):
+                    away = (step + 1) * stride
+                    best = min(best, min(load(squares, at - away, 0), load(squares, at + away, 0)) + extras[step])
+            store(out[y, :width], x, best)
 
 
-@kernel("f4[:, :, ::1](f4[:, :, ::1], f4, f4[::1], b1)")
 def distance_to_boundary(boundaries: np.ndarray, threshold: float, pitch: np.ndarray, in_2d: bool) -> np.ndarray:
     """Return the exact Euclidean distance, up to `REACH`, to the nearest voxel above the threshold."""
-    depth, height, width = boundaries.shape
-    result, plane = np.empty(boundaries.shape, np.float32), np.empty((height, width), np.float32)
+    kind = np.float32 if (pitch % 1).any() else np.uint16  # twice as many whole numbers fit into a register
+    squares = np.full((2, boundaries.shape[1] + 2 * _MARGIN, boundaries.shape[2] + _MARGIN), _NONE, kind)
+    extras = np.minimum(np.outer(pitch, np.arange(1, _MARGIN + 1)) ** 2, _NONE).astype(kind)
+    return _distances(boundaries, threshold, pitch, in_2d, squares, extras)
+
+
+@kernel(*(f"f4[:, :, ::1](f4[:, :, ::1], f4, f4[::1], b1, {kind}[:, :, ::1], {kind}[:, ::1])" for kind in ("f4", "u2")))
+def _distances(
+    values: np.ndarray, threshold: float, pitch: np.ndarray, in_2d: bool, squares: np.ndarray, extras: np.ndarray
+) -> np.ndarray:
+    depth, height, width = values.shape
+    result, first, second = np.empty(values.shape, np.float32), squares[0], squares[1]
     if not in_2d:
-        _scan(boundaries.reshape(depth, -1), threshold, pitch[0], result.reshape(depth, -1))
+        _scan(values.reshape(depth, -1), threshold, pitch[0], result.reshape(depth, -1))
     for z in range(depth):
         if in_2d:
-            _scan(boundaries[z], threshold, pitch[1], plane)
-        else:
-            _spread(result[z], width, pitch[1], plane)
+            _scan(values[z], threshold, pitch[1], result[z])
         for y in range(height):
-            _spread(plane[y], 1, pitch[2], result[z, y])
-        flat = result[z].reshape(-1)
-        for i in range(len(flat)):
-            flat[i] = np.sqrt(flat[i])
+            row, scanned = result[z, y], squares[int(in_2d), _MARGIN + y]
+            for x in range(width):
+                scanned[x] = row[x]
+        if not in_2d:
+            _spread(first, first.shape[1], extras[1], width, second)
+        _spread(second, 1, extras[2], width, first)
+        for y in range(height):
+            row, done = result[z, y], first[_MARGIN + y]
+            for x in range(width):
+                row[x] = np.sqrt(np.float32(done[x]))
     return result
 
 

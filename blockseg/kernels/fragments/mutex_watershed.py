@@ -13,6 +13,7 @@ import numpy as np
 from blockseg.kernels.jit import helper, kernel
 
 _FIRST_SLOTS = 2**16
+_SLOT_BITS, _MOST_STRENGTHS = 15, 2048
 _FAR = 3  # voxels
 _PARENT, _HEAD, _LENGTH = range(3)
 
@@ -35,18 +36,19 @@ def mutex_watershed(
     sampled[tuple(slice(None, None, stride) for stride in strides)] = True
     shifts = np.array(offsets, np.int64)
     n_short = int(np.count_nonzero(np.abs(shifts).sum(axis=1) == 1))
+    voxel_bits = (inside.size - 1).bit_length()
     edges, ends = np.empty(boundaries.size, np.uint64), [0]  # pages that are never reached cost nothing
     for channel, (values, shift) in enumerate(zip(boundaries, shifts, strict=True)):
         if channel < n_short:
-            values, starts = np.maximum(1 - values, 0), inside
+            values, starts = 1 - values, inside
+            np.maximum(values, 0, out=values)
         else:
             starts = inside & (random.random(shape, np.float32) * math.prod(strides) < 1 if random else sampled)
         bits = np.ascontiguousarray(values, np.float32).view(np.uint32)
-        ends.append(_list_edges(bits, starts, inside, shift, channel * inside.size, edges, ends[-1]))
-    edges = edges[: ends[-1]]
-    edges.sort()
+        ends.append(_list_edges(bits, starts, inside, shift, channel << voxel_bits, edges, ends[-1]))
+    edges = _numbers_in_order(edges[: ends[-1]])
     steps = shifts @ [shape[1] * shape[2], shape[2], 1]
-    labels = _cluster(edges, steps, n_short, inside.size, ends[-1] - ends[n_short]).reshape(shape)
+    labels = _cluster(edges, steps, n_short, inside.size, voxel_bits, ends[-1] - ends[n_short]).reshape(shape)
     labels *= inside
     return labels
 
@@ -71,14 +73,62 @@ def _list_edges(
 ) -> int:
     """Append each edge as its strength, reversed, above its number. Floats from 0 sort as their bits do."""
     depth, height, width = bits.shape
-    for z in range(max(0, -shift[0]), min(depth, depth - shift[0])):
+    left, right = max(0, -shift[2]), min(width, width - shift[2])
+    for z in range(max(0, -shift[0]), min(depth, depth - shift[0]) if left < right else 0):
         for y in range(max(0, -shift[1]), min(height, height - shift[1])):
-            for x in range(max(0, -shift[2]), min(width, width - shift[2])):
-                if starts[z, y, x] and inside[z + shift[0], y + shift[1], x + shift[2]]:
-                    weakness = 0x7FFFFFFF - (np.int64(bits[z, y, x]) & 0x7FFFFFFF)
-                    out[count] = (weakness << 32) | (first + (z * height + y) * width + x)
-                    count += 1
+            row, here = bits[z, y, left:right], starts[z, y, left:right]
+            number = first + (z * height + y) * width + left
+            there = inside[z + shift[0], y + shift[1], left + shift[2] : right + shift[2]]
+            for x in range(len(row)):
+                out[np.uint64(count)] = ((0x7FFFFFFF & ~np.int64(row[x])) << 32) | (number + x)
+                count += here[x] & there[x]
     return count
+
+
+def _numbers_in_order(edges: np.ndarray) -> np.ndarray:
+    """A map of 8 bits has so few strengths that counting is quicker than sorting."""
+    strengths, counts = _count_strengths(edges)
+    if counts.sum() < len(edges):
+        edges.sort()
+        return edges.astype(np.uint32)
+    order, places = np.argsort(strengths), np.empty_like(counts)
+    places[order] = np.cumsum(counts[order]) - counts[order]
+    return _place(edges, strengths, places)
+
+
+@helper
+def _slot_of(strengths: np.ndarray, edge: np.uint64) -> np.uint64:
+    key = (edge >> np.uint64(32)) + np.uint64(1)
+    slot = (key * np.uint64(0x9E3779B97F4A7C15)) >> np.uint64(64 - _SLOT_BITS)
+    while strengths[slot] != key:
+        if strengths[slot]:
+            slot = (slot + np.uint64(1)) & np.uint64(2**_SLOT_BITS - 1)
+        else:
+            strengths[slot] = key
+    return slot
+
+
+@kernel("Tuple((u4[::1], i8[::1]))(u8[::1])")
+def _count_strengths(edges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return a hash set of the strengths, and their counts. It gives up if there are many."""
+    strengths, counts, distinct = np.zeros(2**_SLOT_BITS, np.uint32), np.zeros(2**_SLOT_BITS, np.int64), 0
+    for row in range(len(edges)):
+        slot = _slot_of(strengths, edges[row])
+        distinct += counts[slot] == 0
+        if distinct > _MOST_STRENGTHS:
+            break
+        counts[slot] += 1
+    return strengths, counts
+
+
+@kernel("u4[::1](u8[::1], u4[::1], i8[::1])")
+def _place(edges: np.ndarray, strengths: np.ndarray, places: np.ndarray) -> np.ndarray:
+    numbers = np.empty(len(edges), np.uint32)
+    for row in range(len(edges)):
+        slot = _slot_of(strengths, edges[row])
+        place = places[slot]
+        places[slot], numbers[np.uint64(place)] = place + 1, edges[row]
+    return numbers
 
 
 @helper
@@ -155,18 +205,17 @@ def _join(nodes: np.ndarray, lists: np.ndarray, pairs: np.ndarray, kept: int, go
     return doubles
 
 
-@kernel("u4[::1](u8[::1], i8[::1], i8, i8, i8)")
-def _cluster(edges: np.ndarray, steps: np.ndarray, n_short: int, n_voxels: int, n_long: int) -> np.ndarray:
+@kernel("u4[::1](u4[::1], i8[::1], i8, i8, i8, i8)")
+def _cluster(edges: np.ndarray, steps: np.ndarray, n_short: int, n_voxels: int, voxel_bits: int, n_long: int) -> np.ndarray:
     nodes, lists = np.empty((n_voxels, 3), np.int32), np.empty((2 * n_long, 2), np.int32)
     for node in range(n_voxels):
         nodes[node, _PARENT], nodes[node, _HEAD], nodes[node, _LENGTH] = node, -1, 0
     pairs, n_pairs, n_entries, done = np.zeros(_FIRST_SLOTS, np.int64), 0, 0, 0
     while done < len(edges):
         while done < len(edges) and 2 * n_pairs < len(pairs):
-            number = np.uint32(edges[done])
-            channel = np.int64(number // np.uint32(n_voxels))
-            voxel = number - channel * n_voxels
-            one, other = _root(nodes, voxel), _root(nodes, voxel + steps[channel])
+            number = np.int64(edges[np.uint64(done)])
+            channel, voxel = number >> voxel_bits, number & ((1 << voxel_bits) - 1)
+            one, other = _root(nodes, voxel), _root(nodes, voxel + steps[np.uint64(channel)])
             done += 1
             if one == other:
                 continue

@@ -47,13 +47,14 @@ class Runs(NamedTuple):
 
 def rank(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return what `np.unique` does with `return_inverse`, several times as fast where the values lie close."""
-    ids = np.sort(values)
-    ids = ids[first_rows(ids)]
-    if not len(ids) or ids[-1] - ids[0] > 4 * len(values):
+    if not len(values) or values.max() - (low := values.min()) > 4 * len(values):
+        ids = np.sort(values)
+        ids = ids[first_rows(ids)]
         return ids, np.searchsorted(ids, values)
-    places = np.empty(int(ids[-1] - ids[0]) + 1, np.intp)
-    places[ids - ids[0]] = np.arange(len(ids))
-    return ids, places[values - ids[0]]
+    above = (values - low).astype(np.intp)
+    occurs = np.zeros(above.max() + 1, bool)
+    occurs[above] = True
+    return np.flatnonzero(occurs).astype(values.dtype) + low, (np.cumsum(occurs) - 1).take(above)
 
 
 def count_overlaps(first: np.ndarray, second: np.ndarray) -> Columns:

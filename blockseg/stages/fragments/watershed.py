@@ -183,7 +183,7 @@ class Watershed(Labelling):
     kind: type[WatershedConfig] = WatershedConfig
 
     kernels = WATERSHED_KERNELS
-    bytes_per_voxel = 24
+    bytes_per_voxel, recycles_memory = 24, True
 
     @property
     def config_classes(self) -> Sequence[type[Config]]:
@@ -265,6 +265,9 @@ class WriteFragments(LabelWriter):
 
     def labeller(self) -> Callable[[Block], np.ndarray]:
         return lambda block: self.blocks.read(block, self.grid)
+
+    def result(self, values: np.ndarray) -> int:
+        return 0  # the largest id is known
 
     def finish(self, results: dict[int, Any]) -> dict[str, Any]:
         count = int(self.blocks.offsets[-1])

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -90,7 +90,7 @@ class ExtractFeatures(MapStage):
     within_slices: bool = False  # leave out the edges between slices
     costs_config: type[Config]  # it may still invert what the features say
 
-    config_classes = (FeaturesConfig, SubGraphsConfig)
+    config_classes, recycles_memory = (FeaturesConfig, SubGraphsConfig), True
     kernels = ("edges.regions", "labels.runs")
 
     @property
@@ -161,15 +161,23 @@ class ExtractFeatures(MapStage):
         reader, inside, offsets = self.reader(), self.masking(self.mask), self.map.offsets
         along_z, aggregation = np.array([face[0] != 0 for face in self._faces]), self.config.channel_agglomeration
 
+        backward = self._offsets[len(self._faces) :]
+
+        def channels(view: View) -> Iterator[tuple[Offset, bool, np.ndarray]]:
+            """Where all offsets point backwards, a pair's value lies in the block, which spares reading the halo."""
+            turned = [offset != backwards(offset) for offset in offsets or ()]
+            box, padded = view.box if any(turned) else view.block.box, np.empty(view.ranks.shape, np.float32)
+            part = box_within(box, view.box)
+            mask = None if view.mask is None else view.mask[part]
+            for channel, values in reader.channels(box, range(len(turned)), mask):
+                padded[part] = values
+                yield backward[channel], turned[channel], padded
+
         def describe(contacts: "Contacts", view: View) -> dict[str, np.ndarray]:
             z_faces = np.add.reduceat(along_z[contacts.kinds], contacts.starts[:-1], dtype=np.uint32)
             columns = _faces_of(contacts) | {"z_faces": z_faces}
             if offsets:
-                channels = (
-                    (backwards(offsets[channel]), offsets[channel] != backwards(offsets[channel]), values)
-                    for channel, values in reader.channels(view.box, range(len(offsets)), view.mask)
-                )
-                return affinity_statistics(columns, view.ranks, box_within(view.block.box, view.box), channels)
+                return affinity_statistics(columns, view.ranks, box_within(view.block.box, view.box), channels(view))
             if self._bank:
                 outer = view.block.padded(self.halo)
                 values = reader.boundaries(outer, aggregation, inside(outer))

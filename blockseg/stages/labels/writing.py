@@ -81,6 +81,8 @@ class LabelWriter(VolumeWriter):
 
     around: Store | None = reads(default=None)  # what `FindLargest` found outside the region
 
+    recycles_memory = True
+
     @property
     def config_classes(self) -> Sequence[type[Config]]:
         return (WriteConfig,)

@@ -16,10 +16,12 @@ from blockseg.errors import Damaged, DataError
 from blockseg.storage.blocks import Box, box_shape
 from blockseg.storage.files import REMAKE
 from blockseg.storage.formats.base import MAX_CHUNK_BYTES, Array, Index, chunks_in
+from blockseg.storage.formats.folders.kept import decoded
 from blockseg.storage.formats.nodes import Node
 
 CHUNK_NAME = re.compile(r"(c[./])?\d+([./]\d+)*")
 REQUESTS_IN_FLIGHT = 8
+_MOST_WASTE = 2.5  # voxels decoded for each that is wanted, above which keeping them is worth the memory
 T = TypeVar("T")
 
 
@@ -73,8 +75,8 @@ class FolderArray(Array):
     def chunk_name(self, index: Index) -> str: ...
 
     @abstractmethod
-    def _read_chunk(self, index: Index, part: Box) -> np.ndarray | None:
-        """A part of a chunk, in any byte order. None if the chunk is absent."""
+    def _read_chunk(self, index: Index, part: Box, keep: bool = False) -> np.ndarray | None:
+        """A part of a chunk, in any byte order. None if the chunk is absent. With `keep`, more may be wanted soon."""
 
     @abstractmethod
     def _encode(self, chunk: np.ndarray) -> bytes: ...
@@ -153,14 +155,15 @@ class FolderArray(Array):
 
     def _gather(self, box: Box) -> tuple[np.ndarray, list[Index]]:
         """The voxels, and the chunks for which the fill value stands in."""
-        data, absent = np.empty(box_shape(box), self.dtype), []
+        data, absent, pieces = np.empty(box_shape(box), self.dtype), [], list(chunks_in(box, self.chunks))
+        is_wasteful = len(pieces) * math.prod(self.chunks) > _MOST_WASTE * data.size
 
         def read(index: Index, in_chunk: Box, in_box: Box) -> None:
-            if (part := self._read_chunk(index, in_chunk)) is None:
+            if (part := self._read_chunk(index, in_chunk, is_wasteful)) is None:
                 absent.append(index)
             data[in_box] = self.fill_value if part is None else part
 
-        self._each(read, chunks_in(box, self.chunks))
+        self._each(read, pieces)
         return data, absent
 
     def _write(self, box: Box, data: np.ndarray) -> None:
@@ -187,7 +190,7 @@ class CodedArray(FolderArray):
     @abstractmethod
     def _decode(self, content: bytes) -> np.ndarray: ...
 
-    def _read_chunk(self, index: Index, part: Box) -> np.ndarray | None:
+    def _read_chunk(self, index: Index, part: Box, keep: bool = False) -> np.ndarray | None:
         self._check_chunk_size()
         for name in self._names_to_try(index):
             if (content := self.node.read(name)) is not None:
@@ -196,7 +199,8 @@ class CodedArray(FolderArray):
             return None
         shape = box_shape(self.chunk_box(index))
         try:
-            chunk = self._decode(content)[tuple(map(slice, shape))]
+            chunk = decoded((self.location, name), content, self._decode) if keep else self._decode(content)
+            chunk = chunk[tuple(map(slice, shape))]
         except (MemoryError, DataError):
             raise
         except Exception as error:  # every codec has an error type of its own

@@ -106,7 +106,7 @@ class Zarr3Array(FolderArray):
         data = self._read_chunk(index, part) if self.is_sharded and not others else None
         return super()._read(box) if data is None else data
 
-    def _read_chunk(self, index: Index, part: Box) -> np.ndarray | None:
+    def _read_chunk(self, index: Index, part: Box, keep: bool = False) -> np.ndarray | None:
         name, corner = self.chunk_name(index), np.multiply(index, self.chunks).tolist()
         if self._coder and isinstance(self.node, LocalNode):
             try:

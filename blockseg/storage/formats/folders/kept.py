@@ -1,0 +1,40 @@
+"""Lets a job keep decoded chunks, since its next block often reads many of the same."""
+
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+BUDGET = 2**26  # bytes
+_FEWEST = 16  # chunks that must fit
+
+_kept: dict[Hashable, tuple[bytes, np.ndarray]] = {}  # the latest last
+_room, _lock = 0, threading.Lock()
+
+
+@contextmanager
+def keeping_chunks() -> Iterator[None]:
+    global _room
+    _room = BUDGET
+    try:
+        yield
+    finally:
+        _room = 0
+        _kept.clear()
+
+
+def decoded(key: Hashable, content: bytes, decode: Callable[[bytes], np.ndarray]) -> np.ndarray:
+    """The file has been read all the same, so a chunk that has changed is never served as it was."""
+    global _room
+    with _lock:
+        before, chunk = _kept.pop(key, (b"", None))
+        _room += 0 if chunk is None else chunk.nbytes
+    if chunk is None or before != content:
+        chunk = decode(content)
+    with _lock:
+        if chunk.nbytes <= BUDGET // _FEWEST and key not in _kept:
+            _kept[key], _room = (content, chunk), _room - chunk.nbytes
+            while _room < 0:
+                _room += _kept.pop(next(iter(_kept)))[1].nbytes
+    return chunk
