@@ -7,6 +7,9 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from blockseg.errors import Damaged
+from blockseg.storage import Location
+from blockseg.storage.blocks import Grid
+from blockseg.storage.tables.block_labels import BlockLabels
 from blockseg.storage.tables.table import PAGE_BYTES, Table, packed, write_parcels, write_table
 
 RNG = np.random.default_rng(0)
@@ -116,3 +119,14 @@ def test_missing_or_cut_short(path, kept):
     for read in (lambda: Table(path), table.check):
         with pytest.raises(Damaged, match=str(path)):
             read()
+
+
+@pytest.mark.parametrize("largest", [2**16 - 1, 2**16])
+def test_a_blocks_labels_come_back_whatever_their_size(tmp_path, largest):
+    store, grid = BlockLabels(Location(str(tmp_path))), Grid((2, 1, 3), (2, 1, 3))
+    labels = np.array([0, 1, largest, largest, 7, 0], "uint32").reshape(grid.shape)
+    store.write(0, labels)
+    store.replace_attrs({})
+    store.finish(grid, {0: largest})
+    assert_array_equal(store.local(grid.block(0)), labels, strict=True)
+    assert_array_equal(store.read(grid.block(0), grid), labels.astype("uint64"), strict=True)

@@ -29,7 +29,7 @@ def launch(stage: Stage, record: Record, units: np.ndarray, wrapped: Stage | Non
     configs = {file: config.model_dump(mode="json", exclude=common) for file, config in context.loaded.items()}
     spec = {"version": __version__, "label": stage.label, "tmp_folder": str(context.folder.path), "stage": value}
     spec["kernels"] = [] if find_target(context.target).shares_host else list(stage.kernels)
-    spec["recycles_memory"] = isinstance(stage, BlockStage) and stage.recycles_memory
+    spec["recycles_memory"] = isinstance(stage, BlockStage) and stage.recycles_memory()
     record.hand_to_jobs()
     spec["context"] = {"config_dir": context.config_dir, "suffix": context.suffix, "pinned": configs}
     spec["context"] |= {"findings": context.findings} if context.findings else {}

@@ -206,7 +206,9 @@ def _join(nodes: np.ndarray, lists: np.ndarray, pairs: np.ndarray, kept: int, go
 
 
 @kernel("u4[::1](u4[::1], i8[::1], i8, i8, i8, i8)")
-def _cluster(edges: np.ndarray, steps: np.ndarray, n_short: int, n_voxels: int, voxel_bits: int, n_long: int) -> np.ndarray:
+def _cluster(
+    edges: np.ndarray, steps: np.ndarray, n_short: int, n_voxels: int, voxel_bits: int, n_long: int
+) -> np.ndarray:
     nodes, lists = np.empty((n_voxels, 3), np.int32), np.empty((2 * n_long, 2), np.int32)
     for node in range(n_voxels):
         nodes[node, _PARENT], nodes[node, _HEAD], nodes[node, _LENGTH] = node, -1, 0

@@ -183,7 +183,7 @@ class Watershed(Labelling):
     kind: type[WatershedConfig] = WatershedConfig
 
     kernels = WATERSHED_KERNELS
-    bytes_per_voxel, recycles_memory = 24, True
+    bytes_per_voxel, repeats_arrays = 24, True
 
     @property
     def config_classes(self) -> Sequence[type[Config]]:

@@ -90,7 +90,7 @@ class ExtractFeatures(MapStage):
     within_slices: bool = False  # leave out the edges between slices
     costs_config: type[Config]  # it may still invert what the features say
 
-    config_classes, recycles_memory = (FeaturesConfig, SubGraphsConfig), True
+    config_classes, repeats_arrays = (FeaturesConfig, SubGraphsConfig), True
     kernels = ("edges.regions", "labels.runs")
 
     @property
@@ -159,7 +159,7 @@ class ExtractFeatures(MapStage):
         from blockseg.kernels.edges.affinities import affinity_statistics
 
         reader, inside, offsets = self.reader(), self.masking(self.mask), self.map.offsets
-        along_z, aggregation = np.array([face[0] != 0 for face in self._faces]), self.config.channel_agglomeration
+        n_along_z, aggregation = int(not self.within_slices), self.config.channel_agglomeration
 
         backward = self._offsets[len(self._faces) :]
 
@@ -174,7 +174,7 @@ class ExtractFeatures(MapStage):
                 yield backward[channel], turned[channel], padded
 
         def describe(contacts: "Contacts", view: View) -> dict[str, np.ndarray]:
-            z_faces = np.add.reduceat(along_z[contacts.kinds], contacts.starts[:-1], dtype=np.uint32)
+            z_faces = np.add.reduceat(contacts.kinds < n_along_z, contacts.starts[:-1], dtype=np.uint32)
             columns = _faces_of(contacts) | {"z_faces": z_faces}
             if offsets:
                 return affinity_statistics(columns, view.ranks, box_within(view.block.box, view.box), channels(view))

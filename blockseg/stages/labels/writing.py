@@ -81,7 +81,7 @@ class LabelWriter(VolumeWriter):
 
     around: Store | None = reads(default=None)  # what `FindLargest` found outside the region
 
-    recycles_memory = True
+    repeats_arrays = True
 
     @property
     def config_classes(self) -> Sequence[type[Config]]:

@@ -30,7 +30,7 @@ class MwsConfig(Config, file="mws_blocks"):
 class MwsBlocks(Labelling):
     given_halo: Sequence[int] | None = None
 
-    config_classes, recycles_memory = (MwsConfig,), True
+    config_classes, repeats_arrays = (MwsConfig,), True
     kernels = (*WATERSHED_KERNELS, "fragments.mutex_watershed")
 
     @property

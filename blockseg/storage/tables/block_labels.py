@@ -4,6 +4,7 @@ Labels above a block's own count are guests: pieces of a fragment that another b
 has its guests, and the run-length coded labels of its six faces for its neighbours' guests to look up.
 """
 
+import math
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -20,7 +21,7 @@ class BlockLabels(Store):
     def write(self, block_id: int, labels: np.ndarray, **more: np.ndarray) -> None:
         from numcodecs import zstd
 
-        packed = zstd.compress(np.ascontiguousarray(labels, np.uint32), 1)
+        packed = zstd.compress(np.ascontiguousarray(labels, np.uint16 if labels.max() < 2**16 else np.uint32), 1)
         write_table(self.file(block_id), labels=np.frombuffer(packed, np.uint8), **more)
 
     @staticmethod
@@ -52,12 +53,14 @@ class BlockLabels(Store):
 
     def local(self, block: Block, halo: Sequence[int] = (0, 0, 0)) -> np.ndarray:
         """Return the labels as they were written, which may have been with a halo."""
+        shape = box_shape(block.padded(halo))
+        return self._stored(block.id, shape).astype(np.uint32) if self.span(block.id) else np.zeros(shape, np.uint32)
+
+    def _stored(self, block_id: int, shape: Sequence[int]) -> np.ndarray:
         from numcodecs import zstd
 
-        labels = np.zeros(box_shape(block.padded(halo)), np.uint32)
-        if self.span(block.id):
-            zstd.decompress(self[block.id]["labels"], labels)
-        return labels
+        raw = zstd.decompress(self[block_id]["labels"])
+        return np.frombuffer(raw, f"u{len(raw) // math.prod(shape)}").reshape(shape)
 
     def read(self, block: Block, grid: Grid) -> np.ndarray:
         """Return the block's labels as uint64 ids that are consecutive over the volume."""
@@ -68,7 +71,7 @@ class BlockLabels(Store):
             found = self._follow(grid, block.id, np.arange(table.length("fallbacks")), _MAX_HOPS)
             ids = np.r_[ids, np.where(found > 0, found, ids[table["fallbacks"]])]
         ids, labels = ids.astype(np.uint64), np.empty(block.shape, np.uint64)
-        for local, plane in zip(self.local(block), labels, strict=True):  # NumPy's copy of the indices stays in cache
+        for local, plane in zip(self._stored(block.id, block.shape), labels, strict=True):  # it stays in the cache
             ids.take(local, out=plane, mode="clip")
         return labels
 

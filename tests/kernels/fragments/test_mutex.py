@@ -17,9 +17,10 @@ def by_the_library(boundaries, mask, strides):
 @pytest.mark.parametrize("masked", [False, True])
 @pytest.mark.parametrize("shape", [(1, 1, 1), (1, 9, 11), (6, 7, 8), (20, 50, 60)])
 @pytest.mark.parametrize("exponent", [0.3, 3])  # the largest shape outgrows the first hash set
-def test_equals_the_library(shape, masked, strides, exponent):
+@pytest.mark.parametrize("levels", [255, 2**16])  # few are counted into order, and many sorted
+def test_equals_the_library(shape, masked, strides, exponent, levels):
     rng = np.random.default_rng(0)
-    boundaries = (np.round(rng.random((len(OFFSETS), *shape)) ** exponent * 255) / 255).astype("f4")
+    boundaries = (np.round(rng.random((len(OFFSETS), *shape)) ** exponent * levels) / levels).astype("f4")
     mask = rng.random(shape) < 0.8 if masked else None
     found = mutex_watershed(boundaries, OFFSETS, mask, strides)
     assert same_partition(found, by_the_library(boundaries, mask, strides))
