@@ -15,6 +15,7 @@ from numpy.testing import assert_array_equal
 
 import blockseg
 from blockseg.kernels.fragments.tissue import synthetic_tissue
+from blockseg.stages.measure.bundles import Detour
 from tests.support import Project
 
 BOUNDARIES = synthetic_tissue((32, 64, 64))[0]
@@ -111,7 +112,7 @@ def test_a_kill_in_every_stage_ends_in_the_clean_result(tmp_path):
     script = (
         "import blockseg, json, sys; blockseg.run(blockseg.MulticutSegmentationWorkflow(**json.loads(sys.argv[1])))"
     )
-    for label in [stage.label for stage in workflow.stages]:
+    for label in [stage.label for stage in workflow.stages if not isinstance(stage, Detour)]:
         command = [sys.executable, "-c", script, arguments]
         with subprocess.Popen(command, start_new_session=True, stderr=subprocess.DEVNULL) as driver:
             while not list(project.tmp.glob(f"jobs/{label}-*/0.journal")):

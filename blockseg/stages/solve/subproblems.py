@@ -17,7 +17,7 @@ from blockseg.storage.tables.table import write_table
 
 MAX_AUTOMATIC_SCALES = 6
 SOLVER_BYTES_PER_EDGE = 130
-_MOST_EDGES_FOR_ONE_CORE = 40_000_000  # about two minutes; beyond that, blocks in parallel are quicker
+_MOST_EDGES_FOR_ONE_CORE = 40_000_000  # over a minute; beyond that, blocks in parallel are quicker
 
 
 class SolveSubproblems(Solving):

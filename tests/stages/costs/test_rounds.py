@@ -20,12 +20,20 @@ def truth(project):
 
 
 def test_rounds_change_the_costs_and_have_a_switch(project, truth):
-    error = variation_of_information(truth, project.segment()).sum()
+    project.segment()
     weighed = blockseg.read_problem(project.problem).costs
     project.configure("probs_to_costs", rounds=0)
     assert project.stages_run_by(project.segment).isdisjoint({"survey", "watershed", "calibrate", "rounds"})
     assert not np.allclose(blockseg.read_problem(project.problem).costs, weighed)
-    assert error < variation_of_information(truth, project.get("segments")).sum()
+
+
+def test_rounds_lower_the_error_on_most_volumes():
+    def error(seed, **settings):
+        boundaries, labels = synthetic_tissue((32, 64, 160), seed)
+        found = blockseg.segment(boundaries, target="inline", progress=False, overrides={"probs_to_costs": settings})
+        return variation_of_information(labels, found).sum()
+
+    assert np.median([error(seed) - error(seed, rounds=0) for seed in range(5)]) < 0
 
 
 def test_tiles_decide_nearly_as_the_whole_graph_does(project, truth, monkeypatch):

@@ -14,6 +14,7 @@ from blockseg import BlocksegError, EvaluationWorkflow, MorphologyWorkflow, Node
 from blockseg.cli import main
 from blockseg.kernels.measure.tallies import stacked
 from blockseg.stages.measure import overlaps
+from blockseg.stages.measure.bundles import Detour
 from blockseg.storage import Location
 from tests.stages.labels.volumes import BLOCK_SHAPES, far_apart, patches, run, speckle
 
@@ -120,7 +121,8 @@ def test_an_id_that_overlaps_many_labels_is_taken_in_parts(project, small_ranges
     labels = node_labels(project, segments, truth, ignore_label=0, serialize_counts=True)[0]
     monkeypatch.setattr(overlaps, "ROWS_PER_PART", 500)  # jobs would not see this, so the stages run here
     places = project.at(ws="segments", input="truth", output="out") | {"ignore_label": 0}
-    merge = NodeLabelWorkflow(**project.common, **places).stages[2]
+    stages = NodeLabelWorkflow(**project.common, **places).stages
+    merge = next(stage.of for stage in stages if isinstance(stage, Detour))  # as it runs without bundles
     sizes = [len(part["ids"]) for part in overlaps.overlaps_in_parts(merge.tallies, 0, project.root)]
     assert max(sizes) < sum(sizes) / 4
     rows = stacked([merge.rows_of(number) for number in merge.units()])
