@@ -24,7 +24,7 @@ from blockseg.storage.volumes.volume import Form
 MAX_BLOCKS, MAX_BLOCKS_PER_VOXEL = 10_000_000, 2000  # the second keeps tiny blocks from making millions of files
 MAX_BLOCK_VOXELS = 2**30
 LIBRARY_GIGABYTES = 0.35
-_MOST_RECYCLED_BYTES = 300_000_000
+_MOST_BYTES_TO_KEEP = 300_000_000
 
 Masking = Callable[[Box], np.ndarray | None]  # gives the mask in a box, or None if that is all of it
 
@@ -122,9 +122,9 @@ class BlockStage(Stage):
         sides = zip(self.grid.block_shape, self.halo, self.grid.shape, strict=True)
         return math.prod(min(side + 2 * extra, size) for side, extra, size in sides)
 
-    def recycles_memory(self) -> bool:
-        """That saves a twentieth of the time and takes up to a third more memory, which large blocks can ill afford."""
-        return self.repeats_arrays and self.bytes_per_voxel * self.padded_voxels() <= _MOST_RECYCLED_BYTES
+    def keeps_memory(self) -> bool:
+        """Keeping chunks and freed arrays saves time, and takes memory that large blocks can ill afford."""
+        return self.repeats_arrays and self.bytes_per_voxel * self.padded_voxels() <= _MOST_BYTES_TO_KEEP
 
     def memory(self) -> float:
         if (voxels := self.padded_voxels()) > MAX_BLOCK_VOXELS:

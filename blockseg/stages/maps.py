@@ -110,9 +110,10 @@ class MapReader:
                     values = 1 / (1 + np.exp(-values.astype(np.float32)))
                 if self.map.invert:  # before the division, so that it rounds as for the map's upright twin
                     values = np.subtract(high, values, dtype=np.float32)
-                else:
-                    values = np.subtract(values, low, dtype=np.float32) if low else values.astype("f4", copy=False)
-                values /= np.float32(high - low)
+                elif low:
+                    values = np.subtract(values, low, dtype=np.float32)
+                out = values if values.dtype == np.float32 else None
+                values = np.divide(values, np.float32(high - low), out=out, dtype=np.float32)
             if mask is not None:
                 values[~mask] = 1
             if kind in "fi" or self.map.value_range:

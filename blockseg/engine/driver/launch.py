@@ -12,6 +12,7 @@ from blockseg.engine.config.files import config_path
 from blockseg.engine.config.model import WAITING_KEYS, Config
 from blockseg.engine.config.resources import Resources
 from blockseg.engine.data.record import Record
+from blockseg.engine.jobs.compiling import is_compiled
 from blockseg.engine.jobs.dealing import Work
 from blockseg.engine.jobs.inline import work_inline
 from blockseg.engine.jobs.supervisor import Supervisor
@@ -29,7 +30,7 @@ def launch(stage: Stage, record: Record, units: np.ndarray, wrapped: Stage | Non
     configs = {file: config.model_dump(mode="json", exclude=common) for file, config in context.loaded.items()}
     spec = {"version": __version__, "label": stage.label, "tmp_folder": str(context.folder.path), "stage": value}
     spec["kernels"] = [] if find_target(context.target).shares_host else list(stage.kernels)
-    spec["recycles_memory"] = isinstance(stage, BlockStage) and stage.recycles_memory()
+    spec["keeps_memory"] = isinstance(stage, BlockStage) and stage.keeps_memory()
     record.hand_to_jobs()
     spec["context"] = {"config_dir": context.config_dir, "suffix": context.suffix, "pinned": configs}
     spec["context"] |= {"findings": context.findings} if context.findings else {}
@@ -62,6 +63,7 @@ def prepare_workers(stages: Sequence[Stage]) -> None:
         own = (type(stage).__module__ for stage in stages[:2])
         now = ["blockseg.engine.jobs.job", *(module for module in own if module.startswith("blockseg."))]
         count, env = min(first.context.max_jobs, len(first.units())), first.resources().request.env
+        now += [f"blockseg.kernels.{each}" for each in first.kernels if is_compiled(each)]
         warm_up(count, env, now, [f"blockseg.kernels.{each}" for each in kernels])
 
 

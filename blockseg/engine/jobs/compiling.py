@@ -23,7 +23,7 @@ CACHE_VARIABLE = "NUMBA_CACHE_DIR"
 
 def compile_kernels(modules: Sequence[str]) -> None:
     """Import each module in a process of its own: numba caches the code, and the driver stays small."""
-    missing = [module for module in modules if not _stamp(module).exists()]
+    missing = [module for module in modules if not is_compiled(module)]
     if not missing:
         return
     log.info("compiling kernels: %s (once per installation)", ", ".join(missing))
@@ -42,13 +42,17 @@ def load_kernels(modules: Sequence[str], spare_cache: Path) -> None:
     """In a job: on a kind of processor that is new, let one job compile while the others wait for it."""
     if modules and not keeps_kernels():
         os.environ[CACHE_VARIABLE] = str(spare_cache)
-    for module in (module for module in modules if not _stamp(module).exists()):
+    for module in (module for module in modules if not is_compiled(module)):
         # One lock for all processors: numba lists their code in one index, which it changes without a lock.
         with suppress(OSError):
             cache_folder().mkdir(parents=True, exist_ok=True)
             with taking_turns(cache_folder() / module):
                 import_module(f"blockseg.kernels.{module}")
                 _stamp(module).touch()
+
+
+def is_compiled(module: str) -> bool:
+    return _stamp(module).exists()
 
 
 def cache_folder() -> Path:

@@ -10,7 +10,7 @@ import time
 import traceback
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext, suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -64,7 +64,9 @@ def _run(folder: JobFolder, index: int) -> int:
         pending = [unit for unit in folder.share(index).tolist() if unit not in finished]
         print(f"{spec['label']}, job {index}: {len(pending)} to do, on {this_process()['host']}", flush=True)
         at_once = stage.units_at_once(Request(**spec["request"]))
-        with keeping_chunks(), recycling_memory() if spec.get("recycles_memory") else nullcontext():
+        with ExitStack() as kept:
+            for keeping in (keeping_chunks, recycling_memory) if spec.get("keeps_memory") else ():
+                kept.enter_context(keeping())
             failures = _work(stage.worker(), pending, folder.journal(index), at_once)
     except Exception as error:
         failures = [_describe(error, None)]

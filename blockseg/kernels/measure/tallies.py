@@ -13,7 +13,8 @@ Columns = dict[str, np.ndarray]
 
 def first_rows(*columns: np.ndarray) -> np.ndarray:
     """Return the rows at which any of these columns changes, starting with row 0."""
-    changes = np.ones(len(columns[0]), bool)
+    changes = np.empty(len(columns[0]), bool)
+    changes[:1] = True
     np.not_equal(columns[0][1:], columns[0][:-1], out=changes[1:])
     for column in columns[1:]:
         changes[1:] |= column[1:] != column[:-1]

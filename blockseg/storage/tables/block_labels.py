@@ -21,7 +21,7 @@ class BlockLabels(Store):
     def write(self, block_id: int, labels: np.ndarray, **more: np.ndarray) -> None:
         from numcodecs import zstd
 
-        packed = zstd.compress(np.ascontiguousarray(labels, np.uint16 if labels.max() < 2**16 else np.uint32), 1)
+        packed = zstd.compress(np.ascontiguousarray(labels, np.uint16 if labels.max() < 2**16 else np.uint32), -1)
         write_table(self.file(block_id), labels=np.frombuffer(packed, np.uint8), **more)
 
     @staticmethod

@@ -21,7 +21,7 @@ from blockseg.storage.formats.nodes import Node
 
 CHUNK_NAME = re.compile(r"(c[./])?\d+([./]\d+)*")
 REQUESTS_IN_FLIGHT = 8
-_MOST_WASTE = 2.5  # voxels decoded for each that is wanted, above which keeping them is worth the memory
+_MOST_WASTE = 2  # voxels decoded for each that is wanted, above which keeping them is worth the memory
 T = TypeVar("T")
 
 
