@@ -123,8 +123,12 @@ class BlockStage(Stage):
         return math.prod(min(side + 2 * extra, size) for side, extra, size in sides)
 
     def keeps_memory(self) -> bool:
-        """Keeping chunks and freed arrays saves time, and takes memory that large blocks can ill afford."""
-        return self.repeats_arrays and self.bytes_per_voxel * self.padded_voxels() <= _MOST_BYTES_TO_KEEP
+        """Keeping chunks and freed arrays saves time, and takes memory that large blocks can ill afford.
+
+        Listed blocks are seldom neighbours, and a plan measures on such a list what one block needs.
+        """
+        is_small = self.repeats_arrays and self.bytes_per_voxel * self.padded_voxels() <= _MOST_BYTES_TO_KEEP
+        return is_small and not self.context.shared.block_list_path
 
     def memory(self) -> float:
         if (voxels := self.padded_voxels()) > MAX_BLOCK_VOXELS:

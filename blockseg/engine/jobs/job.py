@@ -19,7 +19,7 @@ from blockseg.engine.data.claims import Claimed, claim, this_process
 from blockseg.engine.data.job_folder import JobFolder, journal_line
 from blockseg.engine.data.run_folder import RunFolder
 from blockseg.engine.jobs.compiling import load_kernels
-from blockseg.engine.jobs.heap import recycling_memory
+from blockseg.engine.jobs.heap import give_back_memory, recycling_memory
 from blockseg.engine.stage import Stage, Worker
 from blockseg.engine.values import decode
 from blockseg.errors import BlocksegError, Damaged, StageError
@@ -65,7 +65,7 @@ def _run(folder: JobFolder, index: int) -> int:
         print(f"{spec['label']}, job {index}: {len(pending)} to do, on {this_process()['host']}", flush=True)
         at_once = stage.units_at_once(Request(**spec["request"]))
         with ExitStack() as kept:
-            for keeping in (keeping_chunks, recycling_memory) if spec.get("keeps_memory") else ():
+            for keeping in (recycling_memory, keeping_chunks) if spec.get("keeps_memory") else ():
                 kept.enter_context(keeping())
             failures = _work(stage.worker(), pending, folder.journal(index), at_once)
     except Exception as error:
@@ -73,6 +73,7 @@ def _run(folder: JobFolder, index: int) -> int:
     times = {"started": started, "ended": time.time(), "peak_memory": _peak_gigabytes()}
     write_json(folder.receipt(index), this_process() | times | {"failures": failures})
     print("failed" if failures else "finished", f"after {times['ended'] - started:.1f} s", flush=True)
+    give_back_memory()
     return 1 if failures else 0
 
 

@@ -31,6 +31,7 @@ _MEMORY_MARGIN = 1.2
 _UNEVEN = 2  # the fullest shard against the mean one
 _NODES_PER_RANGE = 2_000_000
 _BYTES_PER_NODE, _BYTES_PER_TILE_EDGE, _BYTES_PER_REDUCED_EDGE = 200, 64, 13
+_KEPT_GIGABYTES = 0.08  # decoded chunks and freed arrays
 _ROUNDS_TILE = rounds.EDGES_PER_TILE, 300  # with the bytes for each, those in its margin included
 _USUAL_ROUNDS, _ROWS_PER_PIECE = 2, 2
 _HIERARCHY = (SolveSubproblems, ReduceProblem, SolveGlobal)
@@ -157,7 +158,8 @@ class Estimate:
     def _on_blocks(self, stage: BlockStage, work: Work, idle: Measured, outside: list[Measured]) -> Work:
         growth = max(work.idle_gigabytes - idle.gigabytes, 0) * stage.grid.block_voxels / self.sample_voxels
         seconds = (work.cpu_seconds or 0) + sum(self.outside_scale * found.job_seconds for found in outside)
-        memory: dict[str, Any] = {"idle_gigabytes": idle.gigabytes, "thread_gigabytes": growth}
+        kept = _KEPT_GIGABYTES * stage.keeps_memory()
+        memory: dict[str, Any] = {"idle_gigabytes": idle.gigabytes + kept, "thread_gigabytes": growth}
         return replace(work, units=len(stage.units()), cpu_seconds=seconds, **memory)
 
     def _in_hierarchy(

@@ -6,10 +6,12 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from blockseg.storage.files import checksum
+
 BUDGET = 2**26  # bytes
 _FEWEST = 16  # chunks that must fit
 
-_kept: dict[Hashable, tuple[bytes, np.ndarray]] = {}  # the latest last
+_kept: dict[Hashable, tuple[int, np.ndarray]] = {}  # with the checksum of its file; the latest last
 _room, _lock = 0, threading.Lock()
 
 
@@ -27,14 +29,15 @@ def keeping_chunks() -> Iterator[None]:
 def decoded(key: Hashable, content: bytes, decode: Callable[[bytes], np.ndarray]) -> np.ndarray:
     """The file has been read all the same, so a chunk that has changed is never served as it was."""
     global _room
+    now = checksum(content)
     with _lock:
-        before, chunk = _kept.pop(key, (b"", None))
+        before, chunk = _kept.pop(key, (0, None))
         _room += 0 if chunk is None else chunk.nbytes
-    if chunk is None or before != content:
+    if chunk is None or before != now:
         chunk = decode(content)
     with _lock:
         if chunk.nbytes <= BUDGET // _FEWEST and key not in _kept:
-            _kept[key], _room = (content, chunk), _room - chunk.nbytes
+            _kept[key], _room = (now, chunk), _room - chunk.nbytes
             while _room < 0:
                 _room += _kept.pop(next(iter(_kept)))[1].nbytes
     return chunk
