@@ -4,7 +4,7 @@
     python benchmarks/segmentation.py --beside CHECKOUT [--repeats 3]
 
 With --beside, the two checkouts segment medulla_520.n5 at the same time, each on one core, so that both meet the same
-noise. After each run the same command is timed again, with nothing left to do. It fails if a checkout gives two results.
+noise. After each run the same command is timed again, with nothing left to do. It fails if its results vary.
 """
 
 import argparse
