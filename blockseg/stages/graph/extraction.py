@@ -160,12 +160,11 @@ class ExtractFeatures(MapStage):
 
         reader, inside, offsets = self.reader(), self.masking(self.mask), self.map.offsets
         n_along_z, aggregation = int(not self.within_slices), self.config.channel_agglomeration
-
+        turned = [offset != backwards(offset) for offset in offsets or ()]
         backward = self._offsets[len(self._faces) :]
 
         def channels(view: View) -> Iterator[tuple[Offset, bool, np.ndarray]]:
             """Where all offsets point backwards, a pair's value lies in the block, which spares reading the halo."""
-            turned = [offset != backwards(offset) for offset in offsets or ()]
             box, padded = view.box if any(turned) else view.block.box, np.empty(view.ranks.shape, np.float32)
             part = box_within(box, view.box)
             mask = None if view.mask is None else view.mask[part]

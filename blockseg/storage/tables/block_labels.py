@@ -72,7 +72,7 @@ class BlockLabels(Store):
             ids = np.r_[ids, np.where(found > 0, found, ids[table["fallbacks"]])]
         ids, labels = ids.astype(np.uint64), np.empty(block.shape, np.uint64)
         for local, plane in zip(self._stored(block.id, block.shape), labels, strict=True):  # it stays in the cache
-            ids.take(local, out=plane, mode="clip")
+            ids.take(local, out=plane)
         return labels
 
     def _follow(self, grid: Grid, block_id: int, guests: np.ndarray, hops: int) -> np.ndarray:

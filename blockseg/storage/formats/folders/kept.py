@@ -29,6 +29,8 @@ def keeping_chunks() -> Iterator[None]:
 def decoded(key: Hashable, content: bytes, decode: Callable[[bytes], np.ndarray]) -> np.ndarray:
     """The file has been read all the same, so a chunk that has changed is never served as it was."""
     global _room
+    if not (_room or _kept):  # nothing is being kept
+        return decode(content)
     now = checksum(content)
     with _lock:
         before, chunk = _kept.pop(key, (0, None))
